@@ -1,0 +1,1 @@
+"""Adapters for the programs that own the model."""

@@ -1,0 +1,229 @@
+"""A model's cache as data: named buffers, in groups that share a block table."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, Self, get_args
+
+import torch
+
+Kind = Literal["full", "window", "compressed", "opaque", "state"]
+
+MAX_INDEX = 1 << 15  # buffers and heads have 16 bits each in a digest's key, which must fit a signed word
+
+
+def require_int(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}")
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name.removeprefix("torch."))
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"{name!r} is not a torch dtype")
+    return dtype
+
+
+@dataclass(frozen=True)
+class Group:
+    """Buffers that share one block table and block size.
+
+    | kind | holds | `tokens` |
+    |---|---|---|
+    | `full` | a row per token | |
+    | `window` | a row per token, of which only the last `tokens` matter | the window |
+    | `compressed` | a row per `tokens` tokens, once they are all there | the ratio |
+    | `opaque` | a row per block, in a packing that can't be cut by token | the block size |
+    | `state` | one row per request, valid at one position | |
+    """
+
+    name: str
+    kind: Kind = "full"
+    tokens: int = 1
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name:
+            raise ValueError(f"a group needs a name, not {self.name!r}")
+        if self.kind not in get_args(Kind):
+            raise ValueError(f"group {self.name!r}: kind must be one of {get_args(Kind)}, not {self.kind!r}")
+        require_int(f"group {self.name!r}: tokens", self.tokens)
+        if self.kind in ("full", "state") and self.tokens != 1:
+            raise ValueError(f"group {self.name!r}: a {self.kind} group takes no `tokens`")
+
+    @property
+    def row_tokens(self) -> int:
+        return self.tokens if self.kind in ("compressed", "opaque") else 1
+
+    def rows(self, tokens: int, have: int = 0) -> range:
+        """The rows needed to resume after `tokens` tokens, by a holder that could resume after `have`."""
+        if have >= tokens:
+            return range(0)
+        if self.kind == "state":
+            return range(1)
+        if self.kind == "window":
+            return range(max(have, tokens - self.tokens), tokens)
+        stop = -(-tokens // self.tokens) if self.kind == "opaque" else tokens // self.tokens
+        return range(have // self.tokens, stop)
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """One tensor of one layer. A row of it is `heads` times `width` values.
+
+    Tensor-parallel ranks split the heads, unless the buffer is `replicated` on all of them.
+    """
+
+    name: str
+    layer: int
+    group: str
+    heads: int
+    width: int
+    dtype: torch.dtype
+    replicated: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name:
+            raise ValueError(f"a buffer needs a name, not {self.name!r}")
+        require_int(f"buffer {self.name!r}: layer", self.layer, 0)
+        require_int(f"buffer {self.name!r}: heads", self.heads)
+        require_int(f"buffer {self.name!r}: width", self.width)
+        if self.heads > MAX_INDEX:
+            raise ValueError(f"buffer {self.name!r}: at most {MAX_INDEX} heads, not {self.heads}")
+        if not isinstance(self.dtype, torch.dtype):
+            raise ValueError(f"buffer {self.name!r}: dtype must be a torch dtype, not {self.dtype!r}")
+
+    @property
+    def head_bytes(self) -> int:
+        return self.width * self.dtype.itemsize
+
+    @property
+    def row_bytes(self) -> int:
+        return self.heads * self.head_bytes
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class CacheSpec:
+    """What a model caches, whatever the sharding, memory order or block size.
+
+    `model` names the weights, revision included. `encoding` names what shapes can't, such as a back
+    end's packing or static FP8 scales. Buffers are kept in order of layer and name.
+    """
+
+    model: str
+    buffers: tuple[Buffer, ...]
+    groups: tuple[Group, ...]
+    encoding: str
+
+    def __init__(self, model: str, buffers: Iterable[Buffer], groups: Iterable[Group], encoding: str = "") -> None:
+        if not isinstance(model, str) or not model:
+            raise ValueError(f"model must name the weights, such as 'llama-3-8b@r1', not {model!r}")
+        if not isinstance(encoding, str):
+            raise ValueError(f"encoding must be a string, not {encoding!r}")
+        object.__setattr__(self, "model", model)
+        object.__setattr__(self, "buffers", tuple(sorted(buffers, key=lambda buffer: (buffer.layer, buffer.name))))
+        object.__setattr__(self, "groups", tuple(groups))
+        object.__setattr__(self, "encoding", encoding)
+        if not 0 < len(self.buffers) <= MAX_INDEX:
+            raise ValueError(f"a spec has 1 to {MAX_INDEX} buffers, not {len(self.buffers)}")
+        declared = [group.name for group in self.groups]
+        for what, names in ("buffers", sorted(buffer.name for buffer in self.buffers)), ("groups", sorted(declared)):
+            for name, following in zip(names, names[1:], strict=False):  # noqa: RUF007
+                if name == following:
+                    raise ValueError(f"two {what} are named {name!r}")
+        used = {buffer.group for buffer in self.buffers}
+        if used != set(declared):
+            raise ValueError(f"the buffers use groups {sorted(used)}, but the spec declares {sorted(declared)}")
+
+    @classmethod
+    def attention(
+        cls, model: str, *, layers: int, kv_heads: int, head_dim: int, dtype: torch.dtype, encoding: str = ""
+    ) -> Self:
+        """Plain full attention: buffers "0.k", "0.v", "1.k" and so on, in one group named "full"."""
+        for name, value in ("layers", layers), ("kv_heads", kv_heads), ("head_dim", head_dim):
+            require_int(name, value)
+        buffers = [Buffer(f"{n}.{role}", n, "full", kv_heads, head_dim, dtype) for n in range(layers) for role in "kv"]
+        return cls(model, buffers, [Group("full")], encoding)
+
+    def __repr__(self) -> str:
+        return f"<CacheSpec {self.model!r}: {len(self.buffers)} buffers in {[group.name for group in self.groups]}>"
+
+    @property
+    def layers(self) -> int:
+        return self.buffers[-1].layer + 1
+
+    @property
+    def bytes_per_token(self) -> int:
+        """One logical copy of what grows with the prompt, rounded up to a whole byte."""
+        growing = [(b, self.group(b.group)) for b in self.buffers if self.group(b.group).kind not in ("window", "state")]
+        return -(-sum(b.row_bytes * self.step_tokens // group.row_tokens for b, group in growing) // self.step_tokens)
+
+    @property
+    def fixed_bytes(self) -> int:
+        """One logical copy of what a request holds however long it is: full windows and recurrent state."""
+        groups = ((buffer, self.group(buffer.group)) for buffer in self.buffers)
+        return sum(buffer.row_bytes * group.tokens for buffer, group in groups if group.kind in ("window", "state"))
+
+    @cached_property
+    def step_tokens(self) -> int:
+        """The distance between positions at which no group is in the middle of a row."""
+        return math.lcm(*(group.row_tokens for group in self.groups))
+
+    @cached_property
+    def kinds(self) -> frozenset[Kind]:
+        return frozenset(group.kind for group in self.groups)
+
+    def group(self, name: str) -> Group:
+        return self._groups[name]
+
+    @cached_property
+    def _groups(self) -> dict[str, Group]:
+        return {group.name: group for group in self.groups}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for specs whose bytes mean the same. How buffers are grouped or replicated plays no part."""
+        return hashlib.sha256(json.dumps(list(self._identity().items())).encode()).hexdigest()
+
+    def difference(self, other: CacheSpec) -> tuple[str, object, object] | None:
+        """The first field that keeps two specs from exchanging KV, with this spec's value and the other's."""
+        mine, theirs = self._identity(), other._identity()
+        differing = (name for name in mine | theirs if mine.get(name) != theirs.get(name))
+        return next(((name, mine.get(name), theirs.get(name)) for name in differing), None)
+
+    def _identity(self) -> dict[str, object]:
+        fields: dict[str, object] = {"model": self.model, "encoding": self.encoding, "layers": self.layers}
+        for buffer in self.buffers:
+            group = self.group(buffer.group)
+            fields[f"layer of {buffer.name}"] = buffer.layer
+            fields[f"dtype of {buffer.name}"] = dtype_name(buffer.dtype)
+            fields[f"heads of {buffer.name}"] = buffer.heads
+            fields[f"width of {buffer.name}"] = buffer.width
+            fields[f"kind of {buffer.name}"] = f"{group.kind}({group.tokens})"
+        return fields
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data that JSON and msgpack can hold."""
+        return {
+            "model": self.model,
+            "encoding": self.encoding,
+            "groups": [dict(vars(group)) for group in self.groups],
+            "buffers": [vars(buffer) | {"dtype": dtype_name(buffer.dtype)} for buffer in self.buffers],
+        }
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        """The inverse of `to_dict`. Raises ValueError for anything else."""
+        try:
+            buffers = [Buffer(**buffer | {"dtype": dtype_named(buffer["dtype"])}) for buffer in data["buffers"]]
+            return cls(data["model"], buffers, [Group(**group) for group in data["groups"]], data["encoding"])
+        except (AttributeError, KeyError, TypeError) as error:
+            raise ValueError(f"not a cache spec: {error!r}") from None

@@ -1,0 +1,1 @@
+"""Block allocation, the prefix cache and its commit gate."""

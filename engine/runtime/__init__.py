@@ -1,0 +1,1 @@
+"""The shell around the protocol: it owns the sockets, threads, timers and devices."""
