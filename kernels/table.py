@@ -22,6 +22,12 @@ Digests: TypeAlias = npt.NDArray[np.uint64]
 MAX_DIGESTS = 1 << 16
 """Cells times lanes in one call. A device back end allocates room for this many at start-up."""
 
+MAX_LANES = 1 << 10
+"""Lanes in one call."""
+
+MAX_BLOCKS = 1 << 16
+"""Block ids on each side of one call."""
+
 ALIGN_BYTES = 64
 
 
@@ -111,6 +117,8 @@ def check(rows: Rows, source: Pages, target: Pages | None = None) -> None:
     """Refuse a call that would leave its tables' memory. Every back end runs this first."""
     if not (0 <= rows.start <= rows.stop <= 1 << 32 and rows.cell > 0):
         raise ValueError(f"bad row range: {rows}")
+    if len(source.table.lanes) > MAX_LANES:
+        raise ValueError(f"one call takes at most {MAX_LANES} lanes")
     if rows.cells * len(source.table.lanes) > MAX_DIGESTS:
         raise ValueError(f"one call makes at most {MAX_DIGESTS} digests")
     if target is not None and target.table.shape != source.table.shape:
@@ -118,6 +126,8 @@ def check(rows: Rows, source: Pages, target: Pages | None = None) -> None:
     for table, blocks, first in (source,) if target is None else (source, target):
         if blocks.dtype != np.int64 or blocks.ndim != 1 or not blocks.flags.c_contiguous:
             raise ValueError("block ids must be a contiguous int64 vector")
+        if len(blocks) > MAX_BLOCKS:
+            raise ValueError(f"one call takes at most {MAX_BLOCKS} block ids a side")
         if not 0 <= first < table.block_rows or first + rows.stop - rows.start > len(blocks) * table.block_rows:
             raise ValueError(f"{len(blocks)} blocks of {table.block_rows} rows do not hold {rows} from row {first}")
         ids = blocks.tolist()
