@@ -1,0 +1,167 @@
+"""A request's tokens, and the blocks that hold their KV on this rank."""
+
+from __future__ import annotations
+
+import hashlib
+import operator
+from array import array
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kvferry.engine.layout.pool import KVPool
+from kvferry.engine.layout.spec import CacheSpec
+from kvferry.engine.verdict import Verdict
+from kvferry.kernels.table import Int64s
+
+HOLE = -1
+
+
+def int_list(what: str, values: Iterable[int]) -> list[int]:
+    """A list, tuple, range, array or tensor of integers, as a list."""
+    try:
+        if isinstance(values, str | bytes):
+            raise TypeError(f"it is a {type(values).__name__}")
+        return array("q", values.tolist() if hasattr(values, "tolist") else values).tolist()
+    except (TypeError, OverflowError) as error:
+        raise ValueError(f"{what} must be a flat sequence of 64-bit integers: {error}") from None
+
+
+class Prompt:
+    """A salt and tokens, and the chained hash that names each of their prefixes."""
+
+    def __init__(self, tokens: Iterable[int], salt: bytes) -> None:
+        if not isinstance(salt, bytes):
+            raise TypeError(f"salt must be bytes (b'' if only the tokens decide the KV), not {type(salt).__name__}")
+        self._seed = len(salt).to_bytes(8, "little") + salt
+        self._tokens = array("q", tokens)
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    def key(self, length: int) -> bytes:
+        """SHA-256 of the salt's length, the salt and the first tokens. Numbers are little-endian int64."""
+        return next(self.keys([length]))
+
+    def keys(self, lengths: Iterable[int]) -> Iterator[bytes]:
+        """`key` of each of some ascending lengths, in one pass."""
+        chain, done = hashlib.sha256(self._seed), 0
+        for length in lengths:
+            chain.update(self._tokens[done:length])
+            done = length
+            yield chain.digest()
+
+
+class Extent:
+    """Tokens and their blocks, for hosts with their own block manager. Plain data, which can be pickled.
+
+    `blocks` is positional, with -1 for a hole; with several groups it maps each group's name to its table.
+    `salt` is everything besides the tokens that decides the KV: adapter, images, tenant.
+    `valid_tokens` is the prefix that the blocks hold already. A receive fetches the rest.
+    """
+
+    def __init__(
+        self,
+        tokens: Iterable[int],
+        blocks: Iterable[int] | Mapping[str, Iterable[int]],
+        *,
+        salt: bytes,
+        valid_tokens: int | None = None,
+    ) -> None:
+        Prompt((), salt)
+        self.tokens = int_list("tokens", tokens)
+        self.salt = salt
+        self.blocks: Any
+        if isinstance(blocks, Mapping):
+            self.blocks = {name: int_list(f"blocks of group {name!r}", table) for name, table in blocks.items()}
+        else:
+            self.blocks = int_list("blocks", blocks)
+        self._valid: int | None = None
+        if valid_tokens is not None:
+            self.valid_tokens = valid_tokens
+
+    @property
+    def valid_tokens(self) -> int:
+        return self._valid or 0
+
+    @valid_tokens.setter
+    def valid_tokens(self, tokens: int) -> None:
+        if not 0 <= operator.index(tokens) <= len(self.tokens):
+            raise ValueError(f"valid_tokens is {tokens}, but the extent has {len(self.tokens)} tokens")
+        self._valid = operator.index(tokens)
+
+    def table(self, group: str) -> list[int]:
+        """One group's block ids."""
+        if isinstance(self.blocks, dict) and group not in self.blocks:
+            raise ValueError(f"the extent has blocks for groups {list(self.blocks)}, but not for {group!r}")
+        table: list[int] = self.blocks[group] if isinstance(self.blocks, dict) else self.blocks
+        return table
+
+    def __repr__(self) -> str:
+        return f"<Extent of {len(self.tokens)} tokens, {self.valid_tokens} valid>"
+
+    # The engine's side of an extent. One that a PrefixCache reserved overrides these.
+
+    def _snapshot(self, pool: KVPool) -> Snapshot:
+        tables = {group.name: np.array(self.table(group.name), dtype=np.int64) for group in pool.held_groups}
+        return Snapshot(pool.spec, Prompt(self.tokens, self.salt), tables, self.valid_tokens, 0, {})
+
+    def _offerable(self) -> int:
+        """How many tokens a send may offer. The host vouches for its own blocks."""
+        return len(self.tokens)
+
+    def _savable(self) -> int:
+        return len(self.tokens) if self._valid is None else self._valid
+
+    def _pin(self, *, writing: bool) -> None:
+        """A transfer has started."""
+
+    def _unpin(self, verdict: Verdict | None) -> None:
+        """A transfer has ended. A receive passes its verdict."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """An extent as it was when its transfer started.
+
+    `checkpoint` is where recurrent state can be restored to once a receive has overwritten it.
+    `held_from` has, for window groups, the row before which the blocks hold nothing valid.
+    """
+
+    spec: CacheSpec
+    prompt: Prompt
+    tables: Mapping[str, Int64s]
+    valid: int
+    checkpoint: int
+    held_from: Mapping[str, int]
+
+    @property
+    def floor(self) -> int:
+        """Where the request can resume whatever a receive does to the rows that it lacks."""
+        kinds = self.spec.kinds
+        if self.valid == len(self.prompt):
+            return self.valid
+        if "state" in kinds:
+            return self.checkpoint
+        if "opaque" in kinds and (partial := self.valid % self.spec.step_tokens):  # that block is written whole
+            return 0 if "window" in kinds else self.valid - partial
+        return self.valid
+
+    @property
+    def anchors(self) -> tuple[int, ...]:
+        """Ranks with equal anchors can each resume at the least of their positions. Most caches need none."""
+        return (self.valid, self.floor) if self.spec.kinds & {"window", "state"} else ()
+
+    def resumable(self, intact: int, target: int) -> int:
+        """Where the request can resume if, of a receive up to `target`, only the first `intact` tokens count."""
+        gap = any(group.kind == "window" and target - group.tokens > self.valid for group in self.spec.groups)
+        if gap or "state" in self.spec.kinds:
+            return self.floor
+        return max(self.floor, intact - intact % self.spec.step_tokens)
+
+
+def blocks_of(table: Int64s, rows: range, block_rows: int) -> Int64s:
+    """The part of a block table that holds these rows."""
+    return table[rows.start // block_rows : -(-rows.stop // block_rows)] if rows else table[:0]

@@ -1,0 +1,252 @@
+"""The prefix cache, and the gate in front of it.
+
+The prefix tree has no nodes: a block is cached under the chained hash of all tokens up to its end, which
+names its path from the root. Blocks are released from the last to the first, so leaves are evicted first.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from kvferry.engine.extent import HOLE, Extent, Prompt, int_list
+from kvferry.engine.layout.pool import KVPool
+from kvferry.engine.layout.spec import Group
+from kvferry.engine.reuse.blocks import Blocks, PoolExhausted
+from kvferry.engine.reuse.reservation import Checkpoint, Reservation
+from kvferry.engine.verdict import Verdict
+
+
+class PrefixCache:
+    """Allocates a pool's blocks, and shares those that were computed here or verified by every rank.
+
+    The same calls in the same order give the same blocks: nothing reads a clock. Use it from one thread.
+    """
+
+    def __init__(self, pool: KVPool) -> None:
+        self.pool = pool
+        self._paged = [group for group in pool.spec.groups if group.kind != "state"]
+        self._states = [group.name for group in pool.spec.groups if group.kind == "state"]
+        self._block_tokens = {group.name: pool.block_rows[group.name] * group.row_tokens for group in self._paged}
+        self._step = math.lcm(*self._block_tokens.values())  # a hit ends on a block boundary of every group
+        self._grain = math.gcd(*self._block_tokens.values()) or 1
+        spaces = {
+            space: Blocks(min(pool.block_counts[name] for name, own in pool.block_spaces.items() if own == space))
+            for space in pool.block_spaces.values()
+        }
+        self._blocks = {name: spaces[space] for name, space in pool.block_spaces.items()}
+        self._epoch = object()
+        self._closing: list[Reservation] = []
+
+    @property
+    def free_blocks(self) -> Any:
+        """Blocks that are free or evictable: an int, or a dict by group if the spec has several."""
+        self._reap()
+        return self.pool.by_group({name: blocks.available for name, blocks in self._blocks.items()})
+
+    def match(self, tokens: Iterable[int], *, salt: bytes) -> int:
+        """How many leading tokens are cached, in every group."""
+        prompt = Prompt(int_list("tokens", tokens), salt)
+        return self._lookup(self._keys(prompt, 0, len(prompt)), len(prompt))[0]
+
+    def reserve(self, tokens: Iterable[int], *, salt: bytes) -> Reservation:
+        """Pin the cached prefix and allocate the rest, or raise PoolExhausted and change nothing.
+
+        The last token's block is never taken from the cache, so the model can compute that token in place.
+        """
+        self._reap()
+        extent = Reservation(tokens, salt, self.pool, self._epoch, self._release)
+        length = len(extent.tokens)
+        hit, cached = self._lookup(self._keys(Prompt(extent.tokens, salt), 0, length), length - 1)
+        pinned = [(self._blocks[name], block) for name, table in cached.items() for block in table if block != HOLE]
+        fresh = {name: -(-length // size) - hit // size for name, size in self._block_tokens.items()}
+        fresh |= dict.fromkeys(self._states, 1)
+        self._require(fresh, Counter(blocks for blocks, block in pinned if not blocks.is_pinned(block)))
+        for blocks, block in pinned:
+            blocks.pin(block)
+        for name in self._block_tokens:
+            extent._tables[name] += cached[name]
+        self._grow(extent, fresh)
+        extent._valid = extent._published = hit
+        if hit and self._states:
+            extent._checkpoint = Checkpoint(hit, {name: cached[name][0] for name in self._states})
+            self._restore(extent)
+        return extent
+
+    def extend(self, extent: Extent, tokens: Iterable[int]) -> None:
+        """Append tokens and find blocks for them, or raise PoolExhausted and change nothing.
+
+        They are not valid until `commit_computed` says so.
+        """
+        self._reap()
+        extent, tokens = self._own(extent), int_list("tokens", tokens)
+        length = len(extent.tokens) + len(tokens)
+        fresh = {name: -(-length // size) - len(extent._tables[name]) for name, size in self._block_tokens.items()}
+        self._require(fresh, Counter())
+        self._grow(extent, fresh)
+        extent.tokens += tokens
+
+    def commit(self, extent: Extent, verdict: Verdict) -> None:
+        """Admit what every rank verified, and set `extent.valid_tokens` to where the request resumes.
+
+        The verdict must be the very one that this extent's last receive returned.
+        """
+        extent = self._own(extent)
+        if verdict is None or verdict is not extent._verdict:
+            raise ValueError("this is not the verdict of this extent's last receive, or it was committed already")
+        extent._verdict = None
+        tokens, valid = verdict.verified_tokens, extent.valid_tokens
+        if tokens > valid:
+            for group in self._paged:
+                if group.kind == "window" and tokens - group.tokens > valid:
+                    extent._held_from[group.name] = tokens - group.tokens
+            self._advance(extent, tokens)
+        elif self._states and (tokens < valid or valid == extent._checkpoint.tokens):
+            self._restore(extent)
+        elif "opaque" in self.pool.spec.kinds:
+            extent._valid = max(tokens, extent._published)
+
+    def commit_computed(self, extent: Extent, *, start: int, end: int) -> None:
+        """Admit tokens whose KV the model computed here, on top of the valid prefix.
+
+        Every row from `start` to `end` must be written, in window groups too, and recurrent state must be at `end`.
+        """
+        extent = self._own(extent)
+        extent._require_settled()
+        valid = extent.valid_tokens
+        if not 0 <= start <= end <= len(extent.tokens):
+            raise ValueError(f"tokens {start} to {end} are not within the extent's {len(extent.tokens)}")
+        if start > valid:
+            raise ValueError(f"start is {start}, but only {valid} tokens are valid: these rest on unverified pages")
+        if self._states and (start not in (0, valid) or end < valid):
+            raise ValueError(f"recurrent state was valid at token {valid} only, so it can't give {start} to {end}")
+        extent._verdict = None
+        if end > valid:
+            self._advance(extent, end)
+
+    def clear(self) -> None:
+        """Forget every prefix. Open extents keep their blocks, but share nothing more."""
+        self._epoch = object()
+        for blocks in self._blocks.values():
+            blocks.forget()
+
+    def _own(self, extent: Extent) -> Reservation:
+        if not isinstance(extent, Reservation) or extent._on_release != self._release:
+            raise ValueError("this extent was not reserved from this cache")
+        extent._require_open()
+        return extent
+
+    def _keys(self, prompt: Prompt, start: int, stop: int) -> dict[int, bytes]:
+        """The key of each position after `start` at which a block of some group can end."""
+        ends = range(start + self._grain, stop + 1, self._grain)
+        return dict(zip(ends, prompt.keys(ends), strict=True))
+
+    def _lookup(self, keys: Mapping[int, bytes], limit: int) -> tuple[int, dict[str, list[int]]]:
+        """The longest hit within the limit, and each group's table for it."""
+        found: dict[str, list[int]] = {}
+        for group in self._paged:
+            size, find = self._block_tokens[group.name], self._blocks[group.name].find
+            table = found[group.name] = []
+            for end in range(size, limit + 1, size):
+                block = find((group.name, keys[end]))
+                if block is None and group.kind != "window":
+                    limit = end - size
+                    break
+                table.append(HOLE if block is None else block)
+        for hit in range(limit - limit % self._step, 0, -self._step):
+            slots = {name: self._blocks[name].find((name, keys[hit])) for name in self._states}
+            needed = {group.name: self._needed(group, hit) for group in self._paged}
+            if None not in slots.values() and not any(HOLE in found[name][part] for name, part in needed.items()):
+                tables = {name: [HOLE] * part.start + found[name][part] for name, part in needed.items()}
+                return hit, tables | {name: [slot] for name, slot in slots.items() if slot is not None}
+        return 0, {name: [] for name in self._blocks}
+
+    def _needed(self, group: Group, tokens: int) -> slice:
+        size = self._block_tokens[group.name]
+        return slice(group.rows(tokens).start * group.row_tokens // size, tokens // size)
+
+    def _require(self, fresh: Mapping[str, int], revived: Counter[Blocks]) -> None:
+        for name, count in fresh.items():
+            blocks = self._blocks[name]
+            revived[blocks] += count
+            if revived[blocks] > blocks.available:
+                raise PoolExhausted(
+                    f"group {name!r} needs {revived[blocks]} blocks, but {blocks.available} of {blocks.count} are free"
+                )
+
+    def _grow(self, extent: Reservation, fresh: Mapping[str, int]) -> None:
+        for name, count in fresh.items():
+            extent._tables[name] += [self._blocks[name].take() for _ in range(count)]
+
+    def _advance(self, extent: Reservation, valid: int) -> None:
+        """Move the valid prefix on, and share the full blocks that it has gained."""
+        extent._valid = valid
+        stop = valid - valid % self._step
+        if stop <= extent._published or extent._epoch is not self._epoch or (self._states and stop != valid):
+            return
+        keys = self._keys(Prompt(extent.tokens, extent.salt), extent._published, stop)
+        if self._states and not self._save_state(extent, keys[stop]):
+            return  # without the state at their end, the blocks could serve nobody
+        for name, size in self._block_tokens.items():
+            first = max(extent._published // size, -(-extent._held_from.get(name, 0) // size))
+            for index in range(first, stop // size):
+                self._blocks[name].publish((name, keys[(index + 1) * size]), extent._tables[name][index])
+        extent._published = stop
+
+    def _save_state(self, extent: Reservation, key: bytes) -> bool:
+        """Cache a copy of the state, since the request goes on changing its own. False if there is no room."""
+        slots = {}
+        for name in self._states:
+            blocks = self._blocks[name]
+            if (slot := blocks.find((name, key))) is not None:
+                blocks.pin(slot)
+            elif blocks.available:
+                slot = blocks.take()
+                self._copy_state(name, extent._tables[name][0], slot)
+                blocks.publish((name, key), slot)
+            else:
+                self._unpin_slots(slots)
+                return False
+            slots[name] = slot
+        self._unpin_slots(extent._checkpoint.slots)
+        extent._checkpoint = Checkpoint(extent.valid_tokens, slots, dict(extent._held_from))
+        return True
+
+    def _restore(self, extent: Reservation) -> None:
+        checkpoint = extent._checkpoint
+        extent._valid, extent._held_from = checkpoint.tokens, dict(checkpoint.held_from)
+        for name, slot in checkpoint.slots.items():
+            self._copy_state(name, slot, extent._tables[name][0])
+
+    def _copy_state(self, group: str, source: int, target: int) -> None:
+        for buffer in self.pool.spec.buffers:
+            if buffer.group == group and (view := self.pool.views.get(buffer.name)) is not None:
+                view[target].copy_(view[source])
+
+    def _unpin_slots(self, slots: Mapping[str, int]) -> None:
+        for name, slot in slots.items():
+            self._blocks[name].unpin(slot)
+
+    def _release(self, extent: Reservation) -> None:
+        self._closing.append(extent)
+        self._reap()
+
+    def _reap(self) -> None:
+        """Free the released extents that no transfer pins any longer."""
+        closing, self._closing = self._closing, []
+        for extent in closing:
+            if extent._transfers:
+                self._closing.append(extent)
+                continue
+            keys = self._keys(Prompt(extent.tokens, extent.salt), 0, extent._published)
+            self._unpin_slots(extent._checkpoint.slots)
+            self._unpin_slots({name: extent._tables[name][0] for name in self._states})
+            for name, size in self._block_tokens.items():
+                blocks = self._blocks[name]
+                for index, block in reversed(list(enumerate(extent._tables[name], start=1))):
+                    if block != HOLE:
+                        blocks.unpin(block)
+                        # If another request's copy won, it must outlive the blocks that this one cached after it.
+                        blocks.refresh((name, keys.get(index * size)))

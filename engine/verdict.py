@@ -1,0 +1,71 @@
+"""How a transfer ended."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+
+class Reason(StrEnum):
+    """Why a transfer was not verified. Each member equals its name in lower case."""
+
+    COVERAGE = "coverage"
+    CONTENT = "content"
+    PROMPT_MISMATCH = "prompt_mismatch"
+    INCOMPATIBLE = "incompatible"
+    CANCELLED = "cancelled"
+    TIMEOUT = "timeout"
+    EXPIRED = "expired"
+    PEER_LOST = "peer_lost"
+    RANK_LOST = "rank_lost"
+    DUPLICATE_ID = "duplicate_id"
+    OVERLOADED = "overloaded"
+    MISS = "miss"
+    IO_ERROR = "io_error"
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """One check that failed on one rank: what was checked, where, and the two values.
+
+    `tokens` is (start, stop). It and `buffer` are None where the check has no place in the cache.
+    """
+
+    rank: int
+    what: str
+    expected: int | str | None
+    seen: int | str | None
+    buffer: str | None = None
+    tokens: tuple[int, int] | None = None
+
+    def __str__(self) -> str:
+        where = f" of {self.buffer!r}" if self.buffer else ""
+        where += f" at tokens {self.tokens[0]} to {self.tokens[1]}" if self.tokens else ""
+        return f"rank {self.rank}: {self.what}{where}: expected {self.expected!r}, saw {self.seen!r}"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The outcome of a transfer, the same on every rank of a group.
+
+    `verified_tokens` is the longest prefix, cached tokens included, from which every group on every rank
+    can resume. A verified transfer has `evidence` too if it needed `repairs`.
+    """
+
+    verified: bool
+    verified_tokens: int
+    reason: Reason | None = None
+    repairs: int = 0
+    meta: Any = None
+    evidence: tuple[Evidence, ...] = ()
+    detail: str = ""
+
+    def __bool__(self) -> bool:
+        """`if verdict:` must never pass a failed transfer."""
+        return self.verified
+
+    def __str__(self) -> str:
+        head = "verified" if self.verified else f"not verified ({self.reason})"
+        parts = [f"{head}, {self.verified_tokens} tokens, {self.repairs} repairs", self.detail, *self.evidence]
+        return "; ".join(str(part) for part in parts if part)
