@@ -153,6 +153,27 @@ class CacheSpec:
         buffers = [Buffer(f"{n}.{role}", n, "full", kv_heads, head_dim, dtype) for n in range(layers) for role in "kv"]
         return cls(model, buffers, [Group("full")], encoding)
 
+    @classmethod
+    def from_hf_config(
+        cls,
+        config: object,
+        *,
+        model: str,
+        dtype: torch.dtype | str | None = None,
+        kv_dtype: torch.dtype | str | None = None,
+        encoding: str = "",
+    ) -> Self:
+        """The cache of a Hugging Face model, from a dict, a config.json, its folder or a transformers config.
+
+        `dtype` defaults to the config's, or to bfloat16 if it names none. `kv_dtype` applies to attention rows only:
+        "fp8", "fp8_e5m2" and "nvfp4" add scale buffers, and a plain dtype adds none. Raises ValueError for a missing
+        field, and for an architecture or layer type whose cache is not known.
+        """
+        from kvferry.engine.layout.hf.reader import read_layout
+
+        layout = read_layout(config, dtype, kv_dtype)
+        return cls(model, layout.buffers, layout.groups, encoding)
+
     def __repr__(self) -> str:
         return f"<CacheSpec {self.model!r}: {len(self.buffers)} buffers in {[group.name for group in self.groups]}>"
 

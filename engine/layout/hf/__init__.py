@@ -1,0 +1,1 @@
+"""Cache specs from Hugging Face configs: `fields` reads one, `families` knows it, `layers` sizes it."""
