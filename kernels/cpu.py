@@ -1,129 +1,86 @@
-"""The CPU back end."""
+"""The CPU back end: vectorised numba loops that release the GIL."""
 
 from __future__ import annotations
 
+import functools
+import hashlib
+import inspect
+import logging
+from collections.abc import Callable
+from typing import cast
+
 import numpy as np
-from numba import njit, types, uint64
+from numba import njit, types
+from numba.core.caching import FunctionCache
 
-from kvferry.kernels import formula
-from kvferry.kernels.cpu_intrinsics import *
-from kvferry.kernels.table import Column, Digests, Pages, Rows, check
+from kvferry.kernels import cpu_intrinsics, cpu_loops, cpu_prefetch, formula
+from kvferry.kernels.cpu_loops import DIGEST, READBACK, STORE, STREAM
+from kvferry.kernels.table import Digests, Pages, Rows, check
 
-DIGEST, STORE, STREAM, READBACK = range(4)
-ADDRESS, BLOCK_STRIDE, ROW_STRIDE, HEAD_STRIDE, ITEM_STRIDE, HEADS, ITEMS, ITEM_BYTES, KEY = map(int, Column)
-GOLDEN, MIX_FIRST, MIX_SECOND = map(np.uint64, (formula.GOLDEN, formula.MIX_FIRST, formula.MIX_SECOND))
-KEYS = formula.word_keys(1024)
-inline = njit(forceinline=True, error_model="numpy", _nrt=False)
-
-
-@inline
-def mix(z):
-    z = (z ^ (z >> uint64(30))) * MIX_FIRST
-    z = (z ^ (z >> uint64(27))) * MIX_SECOND
-    return z ^ (z >> uint64(31))
-
-
-@inline
-def piece(mode, s, t, src, dst, count, token, keys, ahead):
-    total = uint64(0)
-    size = s[ITEM_BYTES]
-    width = s[ITEMS] * size
-    dense = s[ITEM_STRIDE] == size and t[ITEM_STRIDE] == size
-    body = width & -64 if dense else 0
-    for row in range(count):
-        for head in range(s[HEADS]):
-            a = src + row * s[ROW_STRIDE] + head * s[HEAD_STRIDE]
-            b = dst + row * t[ROW_STRIDE] + head * t[HEAD_STRIDE]
-            sums = zero_line()
-            for at in range(0, body, 64):
-                prefetch(a + at + ahead)
-                line = load_line(a + at)
-                if mode == STREAM and b & 63 == 0:
-                    stream_line(b + at, line)
-                elif mode != DIGEST:
-                    store_line(b + at, line)
-                sums = absorb_line(sums, line, load_line(keys + at) if at < 8192 else line_keys(at >> 3))
-            value = sum_line(sums)
-            for at in range(body, width, 8):
-                word = uint64(0)
-                for k in range(at, min(at + 8, width)):
-                    byte = load8(a + k // size * s[ITEM_STRIDE] + k % size)
-                    if mode != DIGEST:
-                        store8(b + k // size * t[ITEM_STRIDE] + k % size, byte)
-                    word |= byte << uint64(8 * (k - at))
-                x = word ^ mix(uint64(at // 8 + 1) * GOLDEN)
-                value += (x & uint64(0xFFFFFFFF)) * (x >> uint64(32)) + x
-            total += mix(value + uint64(s[KEY] + (head << 32) + token + row) * GOLDEN)
-    return total
-
-
-@inline
-def locate(lane, blocks, block_rows, index):
-    return lane[ADDRESS] + blocks[index // block_rows] * lane[BLOCK_STRIDE] + index % block_rows * lane[ROW_STRIDE]
-
-
-I = types.int64
-SIDE = (types.Array(I, 2, "C", readonly=True), types.Array(I, 1, "C", readonly=True), I, I)
-
-
-@njit(
-    types.void(I, *SIDE, *SIDE, I, I, I, uint64[::1], uint64[:, ::1]),
-    nogil=True,
-    cache=True,
-    error_model="numpy",
-    _nrt=False,
-)
-def walk(mode, sl, sb, sr, sf, tl, tb, tr, tf, start, stop, cell, keys, out):
-    k = np.int64(keys.ctypes.data)
-    for lane in range(len(sl)):
-        s, t = sl[lane], tl[lane]
-        i = 0
-        while i < stop - start:
-            n = min(stop - start - i, sr - (sf + i) % sr, tr - (tf + i) % tr, cell - (start + i) % cell)
-            src, dst = locate(s, sb, sr, sf + i), locate(t, tb, tr, tf + i)
-            ahead = 4096
-            if mode == DIGEST:
-                d = piece(DIGEST, s, t, src, dst, n, start + i, k, ahead)
-            else:
-                d = piece(mode, s, t, src, dst, n, start + i, k, ahead)
-                if mode == READBACK:
-                    d = piece(DIGEST, t, t, locate(t, tb, tr, tf + i), 0, n, start + i, k, ahead)
-            out[(start + i) // cell - start // cell, lane] += d
-            i += n
-    fence()
+logger = logging.getLogger(__name__)
 
 
 class CpuKernels:
+    """Kernels for host memory. Stateless, so any number of threads may share one."""
+
     name = "cpu"
+
+    def __init__(self) -> None:
+        self._walk = _compile()
 
     def digest(self, source: Pages, rows: Rows) -> Digests:
         check(rows, source)
-        return _run(DIGEST, source, source, rows)
+        return self._run(DIGEST, source, source, rows)
 
     def gather(self, source: Pages, target: Pages, rows: Rows) -> Digests:
         check(rows, source, target)
-        return _run(STORE, source, target, rows)
+        return self._run(STORE, source, target, rows)
 
     def scatter(self, source: Pages, target: Pages, rows: Rows, *, readback: bool) -> Digests:
         check(rows, source, target)
-        return _run(READBACK if readback else STREAM, source, target, rows)
+        return self._run(READBACK if readback else STREAM, source, target, rows)
+
+    def _run(self, mode: int, source: Pages, target: Pages, rows: Rows) -> Digests:
+        digests = np.zeros((rows.cells, len(source.table.lanes)), np.uint64)
+        source_side = source.table.lanes, source.blocks, source.table.block_rows, source.first
+        target_side = target.table.lanes, target.blocks, target.table.block_rows, target.first
+        self._walk(mode, *source_side, *target_side, *rows, digests)
+        return digests
 
 
-def _run(mode: int, source: Pages, target: Pages, rows: Rows) -> Digests:
-    out = np.zeros((rows.cells, len(source.table.lanes)), np.uint64)
-    s, t = source.table, target.table
-    walk(
-        mode,
-        s.lanes,
-        source.blocks,
-        s.block_rows,
-        source.first,
-        t.lanes,
-        target.blocks,
-        t.block_rows,
-        target.first,
-        *rows,
-        KEYS,
-        out,
-    )
-    return out
+@functools.cache
+def _compile() -> Callable[..., None]:
+    """Compile the loops for their one signature, or load them from numba's cache."""
+    number = types.int64
+    side = types.Array(number, 2, "C", readonly=True), types.Array(number, 1, "C", readonly=True), number, number
+    signature = types.void(number, *side, *side, number, number, number, types.uint64[:, ::1])
+
+    # numba names a cache entry after the function, and notices changes only to that function's own file.
+    sources = "".join(map(inspect.getsource, (cpu_intrinsics, cpu_prefetch, formula)))
+    cpu_loops.walk.__qualname__ = f"walk_{hashlib.sha256(sources.encode()).hexdigest()[:16]}"
+    walk = njit(nogil=True, error_model="numpy", _nrt=False, no_cfunc_wrapper=True)(cpu_loops.walk)
+    try:
+        walk._cache = _Cache(cpu_loops.walk)
+    except RuntimeError:
+        logger.warning("no folder can cache the CPU kernels, so each start compiles them: set NUMBA_CACHE_DIR")
+    walk.compile(signature)
+    walk.disable_compile()
+    return cast(Callable[..., None], walk)
+
+
+class _Cache(FunctionCache):  # type: ignore[misc]
+    """numba's disk cache, except that a hit is quicker and a failure to read or write is only a miss."""
+
+    def load_overload(self, signature: object, context: object) -> object:
+        # The base class first imports all of numba's library, 0.23 s that code with no run-time calls does not need.
+        try:
+            return self._load_overload(signature, context)
+        except Exception as error:
+            logger.warning("could not load the cached CPU kernels: %r", error)
+            return None
+
+    def save_overload(self, signature: object, compiled: object) -> None:
+        try:
+            super().save_overload(signature, compiled)
+        except Exception as error:
+            logger.warning("could not cache the CPU kernels in %s: %r", self.cache_path, error)

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import platform
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from llvmlite import ir
-from numba import types
+from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
+
+from kvferry.kernels.formula import GOLDEN, MIX_FIRST, MIX_SECOND
 
 LINE_BYTES = 64
 LINE_WORDS = 8
@@ -23,16 +25,25 @@ _LINE = ir.VectorType(_I64, LINE_WORDS)
 _BYTE_POINTER = ir.IntType(8).as_pointer()
 
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def inline(function: _Function) -> _Function:
+    """Compile a helper into its callers, where constant arguments fold away. It cannot allocate or raise."""
+    options = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(_Function, njit(forceinline=True, **options)(function))
+
+
 class _LineType(types.Type):  # type: ignore[misc]
     """Eight 64-bit words in registers."""
 
 
-@register_model(_LineType)
 class _LineModel(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, numba_type: Any) -> None:
         super().__init__(manager, numba_type, _LINE)
 
 
+register_model(_LineType)(_LineModel)
 _line, _word, _address = _LineType("kvferry.line"), types.uint64, types.int64
 
 
@@ -118,21 +129,18 @@ def fence(builder: Any) -> None:
         builder.fence("seq_cst")
 
 
-def _prefetcher(write: int, locality: int) -> Any:
-    return _emits(types.void(_address))(
-        lambda builder, address: _call(
-            builder,
-            "llvm.prefetch.p0",
-            ir.VoidType(),
-            builder.inttoptr(address, _BYTE_POINTER),
-            _I32(write),
-            _I32(locality),
-            _I32(1),
-        )
-    )
+@_emits(types.void(_address))
+def prefetch(builder: Any, address: Any) -> None:
+    """Start to bring a line into the second-level cache. Only a hint: it never faults, whatever the address."""
+    read, second_level, data = _I32(0), _I32(2), _I32(1)
+    pointer = builder.inttoptr(address, _BYTE_POINTER)
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, read, second_level, data)
 
 
-prefetch = _prefetcher(0, 2)
+@_emits(_address(types.int64))
+def stack_words(builder: Any, count: Any) -> Any:
+    """The address of `count` words that last until the calling function returns."""
+    return builder.ptrtoint(builder.alloca(_I64, count), _I64)
 
 
 @_emits(_line())
@@ -156,7 +164,6 @@ def sum_line(builder: Any, line: Any) -> Any:
 @_emits(_line(types.int64))
 def line_keys(builder: Any, first: Any) -> Any:
     """The keys of words `first` to `first + 7` of a row."""
-    from kvferry.kernels.formula import GOLDEN, MIX_FIRST, MIX_SECOND
 
     def splat(value: int) -> Any:
         return _LINE([value] * LINE_WORDS)
