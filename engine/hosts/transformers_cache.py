@@ -87,7 +87,8 @@ class CacheBridge:
         past.update_conv_state(inputs[None], n, conv_kernel_size=kernel)
         # A head's state is [key, value] in a delta net, and [channel, state] in Mamba2.
         first = roles["conv_x" if "conv_x" in roles else "conv_k"].width // (kernel - 1)
-        past.update_recurrent_state(self._view(roles["state"])[slot].unflatten(-1, (first, -1)), n)
+        state = roles["state"]
+        past.update_recurrent_state(self._view(state)[slot].reshape(1, state.heads, first, -1), n)
 
     def _write_state(self, layer: Any, roles: Roles, slot: int) -> None:
         sections = [self._view(roles[section])[slot] for section in _CONV_SECTIONS if section in roles]

@@ -2,7 +2,16 @@
 
 import pytest
 import torch
-from tiny_models import OPTIONS, assert_same_logits, build, logits_in_place, prompt, saved_config, tiny_model
+from tiny_models import (
+    OPTIONS,
+    SPARSE_OPTIONS,
+    assert_same_logits,
+    build,
+    logits_in_place,
+    prompt,
+    saved_config,
+    tiny_model,
+)
 
 from kvferry.engine import CacheSpec, Extent, KVPool, PrefixCache, Shard
 from kvferry.engine.hosts.transformers import PagedModel
@@ -31,6 +40,24 @@ def test_each_family_computes_the_same_logits_from_pages(model_type):
         sliding = paged.to_transformers(extent).is_sliding
     windows = {buffer.layer for buffer in paged.pool.spec.buffers if buffer.group == "window"}
     assert windows == {n for n, slides in enumerate(sliding) if slides}
+
+
+@pytest.mark.parametrize("model_type", SPARSE_OPTIONS)
+def test_sparse_families_declare_the_rows_that_transformers_keeps(model_type):
+    model = tiny_model(model_type)
+    spec = CacheSpec.from_hf_config(saved_config(model_type), model="tiny")
+    with torch.no_grad():
+        past = model(torch.tensor([prompt(256)]), use_cache=True).cache
+    kept = {
+        f"{n}.{'index' if name == 'indexer' else 'compressed'}": tuple(rows.shape[1:])
+        for n, layer in enumerate(past.layers)
+        for name, rows in getattr(layer, "compressed_states", {}).items()
+    }
+    declared = [buffer for buffer in spec.buffers if buffer.name.endswith((".index", ".compressed"))]
+    assert kept
+    assert kept == {buffer.name: (len(spec.group(buffer.group).rows(256)), buffer.width) for buffer in declared}
+    with pytest.raises(ValueError, match="adapter can't run a model with"):
+        paged_model(model)
 
 
 @pytest.mark.parametrize("model_type", [*ONE_OF_EACH, "nemotron_h"])

@@ -124,10 +124,28 @@ OPTIONS = {
     | {"num_heads": 8, "head_dim": 12, "n_groups": 2, "state_size": 6, "conv_kernel": 3, "chunk_size": 16},
 }
 
+INDEX = {"index_head_dim": 12, "index_n_heads": 2, "index_topk": 8}
+SPARSE_OPTIONS = {
+    "deepseek_v32": LATENT | ROUTED | INDEX,
+    "glm_moe_dsa": LATENT | ROUTED | INDEX | {"index_topk_pattern": "FSFS"},
+    "deepseek_v4": WIDE
+    | WINDOW
+    | INDEX
+    | MOE
+    | {"n_routed_experts": 4, "num_key_value_heads": 1, "qk_rope_head_dim": 4, "compress_ratios": [0, 4, 128, 4]}
+    | {"q_lora_rank": 8, "o_lora_rank": 8, "o_groups": 2},
+    "minimax_m3_vl_text": WIDE
+    | LOCAL_EXPERTS
+    | {"dense_intermediate_size": 8, "shared_intermediate_size": 8, "index_n_heads": 2}
+    | {"sparse_attention_config": {"sparse_attention_freq": [0, 1, 1, 0], "sparse_index_dim": 16}},
+}
+
 
 def saved_config(model_type):
     """The config as its publisher would write it."""
-    fields = {name: value for name, value in (BASE | OPTIONS[model_type]).items() if value is not None}
+    fields = {
+        name: value for name, value in (BASE | (OPTIONS | SPARSE_OPTIONS)[model_type]).items() if value is not None
+    }
     return {"model_type": model_type, **fields}
 
 

@@ -36,8 +36,8 @@ def _compressed(kind: str, ratio: int) -> Layer:
 
 _KV = ("num_key_value_heads",)
 _KV_AND_WIDTH = ("num_key_value_heads", "head_dim")
-_SLIDES = {FULL: layers.attention, SLIDING: layers.windowed}
-_BAMBA = {FULL: layers.attention, LINEAR: layers.bamba_mamba2}
+_SLIDES: dict[str, Layer] = {FULL: layers.attention, SLIDING: layers.windowed}
+_BAMBA: dict[str, Layer] = {FULL: layers.attention, LINEAR: layers.bamba_mamba2}
 
 _PLAIN = Family({FULL: layers.attention}, uniform(FULL))
 _MLA = Family({FULL: layers.latent}, uniform(FULL), reads=("kv_lora_rank",))
