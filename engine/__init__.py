@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from kvferry.engine.runtime.engine import Engine as Engine
     from kvferry.engine.runtime.group import RankGroup as RankGroup
     from kvferry.engine.runtime.handle import Handle as Handle
+    from kvferry.engine.runtime.reporting import Report as Report
     from kvferry.engine.verdict import Evidence as Evidence
     from kvferry.engine.verdict import Reason as Reason
     from kvferry.engine.verdict import Verdict as Verdict
@@ -39,6 +40,7 @@ _HOMES = {
     "PrefixCache": "reuse.cache",
     "RankGroup": "runtime.group",
     "Reason": "verdict",
+    "Report": "runtime.reporting",
     "Shard": "layout.shard",
     "Verdict": "verdict",
 }

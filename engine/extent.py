@@ -121,6 +121,9 @@ class Extent:
     def _unpin(self, verdict: Verdict | None) -> None:
         """A transfer has ended. A receive passes its verdict."""
 
+    def _accept(self, verdict: Verdict) -> None:
+        """A receive has ended without touching this extent."""
+
 
 @dataclass(frozen=True)
 class Snapshot:

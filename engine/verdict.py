@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 
 class Reason(StrEnum):
@@ -25,8 +25,7 @@ class Reason(StrEnum):
     IO_ERROR = "io_error"
 
 
-@dataclass(frozen=True)
-class Evidence:
+class Evidence(NamedTuple):
     """One check that failed on one rank: what was checked, where, and the two values.
 
     `tokens` is (start, stop). It and `buffer` are None where the check has no place in the cache.

@@ -94,9 +94,13 @@ class PrefixCache:
         The verdict must be the very one that this extent's last receive returned.
         """
         extent = self._own(extent)
+        if any(verdict is each for each in extent._harmless):
+            return
         if verdict is None or verdict is not extent._verdict:
-            raise ValueError("this is not the verdict of this extent's last receive, or it was committed already")
-        extent._verdict = None
+            raise ValueError("this is not the verdict of this extent's last receive")
+        if not extent._uncommitted:
+            return
+        extent._uncommitted = False
         tokens, valid = verdict.verified_tokens, extent.valid_tokens
         if tokens > valid:
             for group in self._paged:
@@ -122,7 +126,7 @@ class PrefixCache:
             raise ValueError(f"start is {start}, but only {valid} tokens are valid: these rest on unverified pages")
         if self._states and (start not in (0, valid) or end < valid):
             raise ValueError(f"recurrent state was valid at token {valid} only, so it can't give {start} to {end}")
-        extent._verdict = None
+        extent._uncommitted = False
         if end > valid:
             self._advance(extent, end)
 
@@ -197,7 +201,7 @@ class PrefixCache:
 
     def _save_state(self, extent: Reservation, key: bytes) -> bool:
         """Cache a copy of the state, since the request goes on changing its own. False if there is no room."""
-        slots = {}
+        slots: dict[str, int] = {}
         for name in self._states:
             blocks = self._blocks[name]
             if (slot := blocks.find((name, key))) is not None:

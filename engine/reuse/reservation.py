@@ -24,7 +24,7 @@ class Reservation(Extent):
     """Holds its blocks until `release`, or the end of its `with` block, and until its transfers have ended."""
 
     def __init__(
-        self, tokens: Iterable[int], salt: bytes, pool: KVPool, epoch: object, on_release: Callable[[Self], None]
+        self, tokens: Iterable[int], salt: bytes, pool: KVPool, epoch: object, on_release: Callable[[Reservation], None]
     ) -> None:
         super().__init__(tokens, (), salt=salt)
         self._tables: dict[str, list[int]] = {group.name: [] for group in pool.spec.groups}
@@ -40,6 +40,8 @@ class Reservation(Extent):
         self._transfers: list[None] = []
         self._receiving = False
         self._verdict: Verdict | None = None
+        self._uncommitted = False
+        self._harmless: list[Verdict] = []  # of receives that never touched it, so committing them does nothing
 
     @property
     def valid_tokens(self) -> int:
@@ -72,7 +74,7 @@ class Reservation(Extent):
         """Refuse while the valid prefix may not be what `valid_tokens` says."""
         if self._receiving:
             raise ValueError("another receive is writing this extent's blocks")
-        if self._verdict is not None and self._pool.spec.kinds & {"state", "opaque"}:
+        if self._uncommitted and self._pool.spec.kinds & {"state", "opaque"}:
             raise ValueError("commit the last receive's verdict first: that receive may have overwritten valid state")
 
     def _snapshot(self, pool: KVPool) -> Snapshot:
@@ -96,5 +98,8 @@ class Reservation(Extent):
 
     def _unpin(self, verdict: Verdict | None) -> None:
         if verdict is not None:
-            self._verdict, self._receiving = verdict, False
+            self._verdict, self._uncommitted, self._receiving = verdict, True, False
         self._transfers.pop()
+
+    def _accept(self, verdict: Verdict) -> None:
+        self._harmless.append(verdict)

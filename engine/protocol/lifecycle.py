@@ -1,0 +1,86 @@
+"""Each transfer's life as a table. A pair that is not listed is a bug: it raises and changes nothing.
+
+An outcome and the pages' release are separate things. DRAINING waits for copies before the vote, because a
+write in flight could still spoil what the vote vouches for. CLOSING waits for them after a decision that
+came early, because the caller reuses the pages as soon as the handle is DONE.
+"""
+
+from __future__ import annotations
+
+from enum import StrEnum, auto
+from typing import TypeAlias
+
+
+class State(StrEnum):
+    QUEUED = auto()
+    CONNECTING = auto()
+    OFFERED = auto()
+    COPYING = auto()
+    AUDITING = auto()
+    DRAINING = auto()
+    VOTED = auto()
+    CLOSING = auto()
+    DONE = auto()
+
+
+class Event(StrEnum):
+    START = auto()  # the caller gave an extent
+    FETCH = auto()  # an attempt begins
+    MISMATCH = auto()  # an attempt ended, and something had failed a check
+    JUDGED = auto()  # this rank's work is over
+    ABORT = auto()  # a cancel, a deadline, a refusal or a lost peer
+    DECIDED = auto()  # rank 0 has spoken, or the group broke
+    COPIES_STOPPED = auto()
+
+
+Table: TypeAlias = dict[tuple[State, Event], State]
+
+_ENDING: Table = {
+    (State.VOTED, Event.ABORT): State.VOTED,
+    (State.VOTED, Event.DECIDED): State.CLOSING,
+    (State.CLOSING, Event.ABORT): State.CLOSING,
+    (State.CLOSING, Event.COPIES_STOPPED): State.DONE,
+}
+
+_WRITING: Table = {
+    (State.COPYING, Event.JUDGED): State.VOTED,
+    (State.COPYING, Event.ABORT): State.DRAINING,
+    (State.COPYING, Event.DECIDED): State.CLOSING,
+    (State.DRAINING, Event.ABORT): State.DRAINING,
+    (State.DRAINING, Event.COPIES_STOPPED): State.VOTED,
+    (State.DRAINING, Event.DECIDED): State.CLOSING,
+}
+
+RECEIVE: Table = {
+    (State.QUEUED, Event.START): State.CONNECTING,
+    (State.QUEUED, Event.ABORT): State.DRAINING,
+    (State.QUEUED, Event.DECIDED): State.CLOSING,
+    (State.CONNECTING, Event.FETCH): State.COPYING,
+    (State.CONNECTING, Event.ABORT): State.DRAINING,
+    (State.CONNECTING, Event.DECIDED): State.CLOSING,
+    (State.COPYING, Event.FETCH): State.COPYING,
+    (State.COPYING, Event.MISMATCH): State.AUDITING,
+    (State.AUDITING, Event.FETCH): State.COPYING,
+    (State.AUDITING, Event.JUDGED): State.VOTED,
+    (State.AUDITING, Event.ABORT): State.DRAINING,
+    (State.AUDITING, Event.DECIDED): State.CLOSING,
+    **_WRITING,
+    (State.VOTED, Event.START): State.VOTED,
+    **_ENDING,
+}
+
+SEND: Table = {
+    (State.OFFERED, Event.FETCH): State.COPYING,
+    (State.OFFERED, Event.JUDGED): State.VOTED,
+    (State.OFFERED, Event.ABORT): State.VOTED,
+    (State.OFFERED, Event.DECIDED): State.CLOSING,
+    (State.COPYING, Event.FETCH): State.COPYING,
+    (State.COPYING, Event.JUDGED): State.VOTED,
+    (State.COPYING, Event.ABORT): State.VOTED,
+    (State.COPYING, Event.DECIDED): State.CLOSING,
+    (State.VOTED, Event.JUDGED): State.VOTED,
+    (State.CLOSING, Event.JUDGED): State.CLOSING,
+    **_ENDING,
+}
+
+SAVE: Table = {**_WRITING, **_ENDING}

@@ -1,0 +1,31 @@
+"""Bounds on what a caller or a peer can make an engine hold. The frame limits are in `transport.codec`."""
+
+MAX_ID_BYTES = 1024
+MAX_META_BYTES = 1 << 20
+MAX_META_DEPTH = 32
+MAX_PENDING = 1 << 15
+"""Transfers in one engine, and claims on one link whose offers have not come yet."""
+
+MAX_PARKED_BYTES = 64 << 20
+"""All links' fetches whose offers have not come yet."""
+
+MAX_REMEMBERED = 1 << 16
+"""Decisions kept for late callers and to refuse a repeated id. The oldest is forgotten first."""
+
+MAX_RANKS = 1024
+MAX_EVIDENCE = 8
+MAX_DETAIL_CHARS = 1000
+
+CHUNK_BYTES = 8 << 20
+WINDOW_CHUNKS = 3.5
+"""Unacknowledged bytes on one link. The half lets a small request pass a large one that has filled the rest."""
+
+STAGING_CHUNKS = 12
+
+BARRIER_GRACE_S = 0.25
+"""How long after a voter's deadline rank 0 still waits for the other votes."""
+
+
+def leader_grace_s(timeout_s: float) -> float:
+    """How long after its deadline a rank waits for rank 0. Giving up breaks the group for good, so it is generous."""
+    return 2 + timeout_s / 4

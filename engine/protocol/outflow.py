@@ -1,0 +1,198 @@
+"""Cuts fetches into chunks, and decides whose goes next.
+
+Each link has a window of unacknowledged bytes, shared in turn by its fetches. So a huge transfer can't
+hold up a small one, and a stalled peer holds up only itself.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+from functools import partial
+
+from kvferry.engine.extent import blocks_of
+from kvferry.engine.layout.plan import Route
+from kvferry.engine.protocol import limits
+from kvferry.engine.protocol.actions import Gather
+from kvferry.engine.protocol.context import Context, chunk_stop
+from kvferry.engine.protocol.messages import Done, Fetch, Result
+from kvferry.engine.protocol.offer import Client, Offer
+from kvferry.kernels.table import Digests, Rows
+from kvferry.transport.arena import Arena
+
+
+@dataclass(eq=False)
+class _Stream:
+    """One fetch, as far as it has been served."""
+
+    client: Client
+    offer: Offer
+    fetch: Fetch
+    routes: list[Route]
+    cursors: dict[int, int]  # the next row of each unfinished span
+    copies: int = 0
+    size_bytes: int = 0
+    queued: bool = False
+
+    @property
+    def live(self) -> bool:
+        return self.offer.attempts.get(self.client) == self.fetch.attempt
+
+
+@dataclass(eq=False)
+class _Ticket:
+    """A chunk's share of its link's window and of staging."""
+
+    stream: _Stream
+    size_bytes: int
+    offset: int | None
+    copying: bool = True
+
+
+@dataclass
+class _Share:
+    streams: dict[Client, _Stream] = field(default_factory=dict)
+    tickets: set[int] = field(default_factory=set)
+
+
+class Outflow:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._config = context.config
+        self._numbers = itertools.count()
+        self._queues: dict[Client, deque[_Stream]] = {}
+        self._used: defaultdict[Client, int] = defaultdict(int)
+        self._shares: dict[Offer, _Share] = {}
+        self.tickets: dict[int, _Ticket] = {}
+        self.staging = Arena(limits.STAGING_CHUNKS * context.config.slot_bytes)
+
+    def serve(self, client: Client, offer: Offer, fetch: Fetch, routes: list[Route]) -> None:
+        stream = _Stream(client, offer, fetch, routes, {n: span.start for n, span in enumerate(fetch.spans)})
+        self._shares.setdefault(offer, _Share()).streams[client] = stream
+        self._enqueue(stream)
+        self._pump()
+
+    def advanced(self, offer: Offer) -> None:
+        if offer in self._shares:
+            for stream in list(self._shares[offer].streams.values()):
+                self._enqueue(stream)
+            self._pump()
+
+    def on_ack(self, client: Client, number: int) -> None:
+        ticket = self.tickets.get(number)
+        if ticket is not None and ticket.stream.client is client and not ticket.copying:
+            self._free(number)
+            self._pump()
+
+    def close(self, offer: Offer) -> None:
+        """Take back an ended offer's staging. A peer only reads it, and whatever it reads now fails its digests."""
+        for number in list(self._shares.pop(offer).tickets) if offer in self._shares else ():
+            if not self.tickets[number].copying:
+                self._free(number)
+        self._pump()
+
+    def _enqueue(self, stream: _Stream) -> None:
+        if stream.cursors and not stream.queued:
+            stream.queued = True
+            self._queues.setdefault(stream.client, deque()).append(stream)
+        self._finish(stream)
+
+    def _finish(self, stream: _Stream) -> None:
+        offer, fetch = stream.offer, stream.fetch
+        if not stream.cursors and not stream.copies and offer.complete and stream.live:
+            del self._shares[offer].streams[stream.client]
+            self._context.send(
+                stream.client.link, Done(fetch.id, fetch.attempt, stream.size_bytes, fetch.tokens, offer.meta)
+            )
+
+    def _pump(self) -> None:
+        """Give each link a turn, until none can go on."""
+        moved = True
+        while moved:
+            moved = False
+            for client in list(self._queues):
+                if self._turn(self._queues[client]):
+                    moved = True
+                    if queue := self._queues.pop(client):
+                        self._queues[client] = queue
+
+    def _turn(self, queue: deque[_Stream]) -> bool:
+        """Start one chunk for the longest-waiting stream or, if that has no room, for the newest."""
+        for end in (0, -1)[: len(queue)]:
+            stream = queue[end]
+            chunk = self._next_chunk(stream) if stream.live else None
+            if chunk is None or self._submit(stream, *chunk):
+                del queue[end]
+                stream.queued = chunk is not None and bool(stream.cursors)
+                if stream.queued:
+                    queue.append(stream)
+                return True
+        return False
+
+    def _next_chunk(self, stream: _Stream) -> tuple[int, Rows] | None:
+        size = min(self._config.chunk_bytes, stream.fetch.chunk_bytes)
+        if not stream.fetch.direct:  # chunks shrink with the room, so stalled peers never take the last of it
+            size = min(size, self.staging.free_bytes // 4)
+        for index, start in stream.cursors.items():
+            span, route = stream.fetch.spans[index], stream.routes[index]
+            if start < (stop := min(span.stop, stream.offer.ready_rows(route))):
+                return index, Rows(start, chunk_stop(route, start, stop, span.cell, size), span.cell)
+        return None
+
+    def _submit(self, stream: _Stream, index: int, rows: Rows) -> bool:
+        route, offer, direct = stream.routes[index], stream.offer, stream.fetch.direct
+        size, used = (rows.stop - rows.start) * route.row_bytes, self._used.get(stream.client, 0)
+        window = limits.WINDOW_CHUNKS * self._config.chunk_bytes
+        if used and used + size > (window if direct else min(window, self.staging.free_bytes)):
+            return False
+        offset = None if direct else self.staging.take(size)
+        if offset is None and not direct:
+            return False
+        number = next(self._numbers)
+        self.tickets[number] = _Ticket(stream, size, offset)
+        self._shares[offer].tickets.add(number)
+        self._used[stream.client] += size
+        stream.cursors[index] = rows.stop
+        if rows.stop == stream.fetch.spans[index].stop:
+            del stream.cursors[index]
+        stream.copies += 1
+        offer.copies += 1
+        name = route.group.name
+        blocks = blocks_of(offer.snapshot.tables[name], range(rows.start, rows.stop), self._config.block_rows[name])
+        self._context.actions.append(
+            Gather(offer.key, route, rows, blocks, partial(self._gathered, number, index), offset)
+        )
+        return True
+
+    def _gathered(self, number: int, index: int, job: Gather, digests: Digests | None) -> None:
+        ticket = self.tickets[number]
+        stream, fetch = ticket.stream, ticket.stream.fetch
+        ticket.copying = False
+        stream.copies -= 1
+        if stream.live:  # so the offer was held throughout the read
+            size, attested = (0, b"") if digests is None else (ticket.size_bytes, digests.tobytes())
+            stream.size_bytes += size
+            stream.offer.size_bytes += size
+            self._context.counters["bytes_sent"] += size
+            where = (0, job.blocks.tobytes()) if job.offset is None else (job.offset, b"")
+            result = Result(
+                fetch.id, fetch.attempt, index, job.rows.start, job.rows.stop, size, attested, number, *where
+            )
+            self._context.send(stream.client.link, result)
+            self._finish(stream)
+        else:
+            self._free(number)
+            self._pump()
+        stream.offer.copy_ended()
+
+    def _free(self, number: int) -> None:
+        ticket = self.tickets.pop(number)
+        client, offer = ticket.stream.client, ticket.stream.offer
+        if offer in self._shares:
+            self._shares[offer].tickets.discard(number)
+        self._used[client] -= ticket.size_bytes
+        if not self._used[client]:
+            del self._used[client]
+        if ticket.offset is not None:
+            self.staging.give(ticket.offset)

@@ -1,0 +1,38 @@
+"""A send to the disk store. The shell does the writing; every rank must succeed for the save to count."""
+
+from __future__ import annotations
+
+from kvferry.engine.extent import Snapshot
+from kvferry.engine.protocol.actions import Store
+from kvferry.engine.protocol.lifecycle import SAVE, Event, State
+from kvferry.engine.protocol.messages import Ballot, Outcome
+from kvferry.engine.protocol.transfer import Transfer
+
+
+class Save(Transfer):
+    table = SAVE
+    first_state = State.COPYING
+
+    _prompt: bytes | None = None
+    _written = Outcome(0, None)
+
+    def start(self, link: int, snapshot: Snapshot, tokens: int) -> None:
+        self._prompt = snapshot.prompt.key(tokens)
+        self.start_clock()
+        self.copies += 1
+        self.context.actions.append(Store(self.key, link, snapshot, tokens))
+
+    def saved(self, outcome: Outcome, size_bytes: int) -> None:
+        self._written, self.size_bytes = outcome, size_bytes
+        self.context.counters["bytes_saved"] += size_bytes
+        judged = self.state is State.COPYING
+        self.copy_ended()
+        if judged:
+            self.move(Event.JUDGED)
+            self.vote()
+
+    def ballot(self) -> Ballot:
+        return Ballot(self.failure or self._written, prompt=self._prompt)
+
+    def waiting_for(self) -> str:
+        return "the disk"

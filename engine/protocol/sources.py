@@ -1,0 +1,171 @@
+"""The sending groups that this rank receives from.
+
+A source lasts as long as all of its links. When one drops, its receives fail and the next receive dials
+afresh, so a frame from a peer's earlier life has no link to arrive on.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Protocol
+
+from kvferry.engine.layout.plan import Route, plan
+from kvferry.engine.layout.shard import Shard
+from kvferry.engine.layout.spec import CacheSpec
+from kvferry.engine.protocol import limits
+from kvferry.engine.protocol.actions import Attach, Hangup
+from kvferry.engine.protocol.context import Context, parse_spec, shard_of
+from kvferry.engine.protocol.messages import Hello, Member, Message, Renew, Welcome
+from kvferry.engine.verdict import Evidence, Reason
+
+_RENEWALS_PER_LEASE = 4
+
+
+class User(Protocol):
+    def connect(self) -> None: ...
+
+    def abort(self, reason: Reason, detail: str, evidence: tuple[Evidence, ...] = ()) -> None: ...
+
+
+class Source:
+    """A sending group, or a disk store, as this rank sees it."""
+
+    def __init__(self, context: Context, address: str, link: int, *, is_store: bool = False) -> None:
+        self._context = context
+        self.address = address
+        self.is_store = is_store
+        self.links = {0: link}  # by the sender's rank
+        self.direct: dict[int, bool] = {}  # for the links whose data plane is open
+        self.routes: tuple[Route, ...] = ()
+        self.users: dict[User, None] = {}
+        self.spec: CacheSpec | None = None
+        self.members: tuple[Member, ...] = ()
+        self.greeted: set[int] = set()
+        self.mismatch: Evidence | None = None
+        self.ready = False
+        self.lease_s: float | None = None
+
+    def add(self, user: User) -> None:
+        self.users[user] = None
+        self.keep_alive()
+
+    def tell(self, message: Message) -> None:
+        for link in self.links.values():
+            self._context.send(link, message)
+
+    def keep_alive(self) -> None:
+        timers = self._context.timers
+        if self.lease_s is not None and self.users and ("renew", self) not in timers:
+            timers.set(
+                ("renew", self), self._context.now_s + max(0.01, self.lease_s / _RENEWALS_PER_LEASE), self._renew
+            )
+
+    def _renew(self) -> None:
+        if self.users:
+            self.tell(Renew())
+            self.keep_alive()
+
+    def adopt(self, spec: CacheSpec, shards: list[Shard]) -> None:
+        config = self._context.config
+        self.spec, self.mismatch = spec, config.mismatch(spec)
+        if self.mismatch is None:
+            self.routes = plan(config.spec, config.shard, shards, spec)
+
+    def wake(self) -> None:
+        self.ready = bool(self.routes) and all(self.links[route.sender] in self.direct for route in self.routes)
+        for user in list(self.users):
+            user.connect()
+
+
+class Sources:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.by_address: dict[str, Source] = {}
+        self.by_link: dict[int, tuple[Source, int]] = {}
+
+    def get(self, address: str) -> Source:
+        if address not in self.by_address:
+            source = self.by_address[address] = Source(self._context, address, self._dial(address))
+            self.by_link[source.links[0]] = source, 0
+            self._watch(source)
+        return self.by_address[address]
+
+    def add_store(self, address: str, spec: CacheSpec) -> int:
+        """A source that holds every head, on a link whose far end the shell plays."""
+        link = self._context.new_link()
+        source = self.by_address[address] = Source(self._context, address, link, is_store=True)
+        self.by_link[link] = source, 0
+        source.direct[link] = False
+        source.adopt(spec, [Shard()])
+        source.wake()
+        return link
+
+    def on_welcome(self, link: int, welcome: Welcome) -> None:
+        source, rank = self.by_link[link]
+        if link in source.greeted:
+            return self._context.drop()
+        source.greeted.add(link)
+        source.lease_s = min(welcome.lease_s, source.lease_s or welcome.lease_s)
+        self._context.timers.cancel(("renew", source))
+        source.keep_alive()
+        if rank == 0:
+            try:
+                self._meet(source, welcome)
+            except ValueError as error:
+                return self.lose(link, Reason.INCOMPATIBLE, str(error))
+        elif welcome.life != source.members[rank].life:
+            return self.lose(link, Reason.PEER_LOST, f"its rank {rank} has restarted")
+        if source.spec is not None and any(route.sender == rank for route in source.routes):
+            address = source.members[rank].address if rank else source.address
+            shard = shard_of(source.members[rank])
+            self._context.actions.append(Attach(link, address, welcome.access, source.spec, shard))
+        return source.wake()
+
+    def _meet(self, source: Source, welcome: Welcome) -> None:
+        """Plan against the sender's ranks, and dial those that this rank reads from or answers for."""
+        config = self._context.config
+        if not 0 < len(welcome.members) <= limits.MAX_RANKS:
+            raise ValueError("it is not rank 0 of its group; use the sender's `engine.address`")
+        source.members = welcome.members
+        source.adopt(parse_spec(welcome.spec), [shard_of(member) for member in welcome.members])
+        # Every sending rank, an unused replica too, needs one receiver to keep its lease alive.
+        ranks = {route.sender for route in source.routes} | set(range(config.rank, len(source.members), config.size))
+        for rank in sorted(ranks - {0}):
+            link = source.links[rank] = self._dial(source.members[rank].address)
+            self.by_link[link] = source, rank
+
+    def attached(self, link: int, direct: bool) -> None:
+        if link in self.by_link:
+            source, _ = self.by_link[link]
+            source.direct[link] = direct
+            source.wake()
+
+    def lose(self, link: int, reason: Reason, detail: str) -> None:
+        source, _ = self.by_link[link]
+        del self.by_address[source.address]
+        links, source.links, source.ready = source.links, {}, False
+        for each in links.values():
+            del self.by_link[each]
+            self._context.actions.append(Hangup(each))
+        self._context.timers.cancel(("renew", source))
+        self._context.timers.cancel(("dial", source))
+        for user in list(source.users):
+            user.abort(reason, f"sender {source.address}: {detail}")
+
+    def _dial(self, address: str) -> int:
+        link = self._context.dial(address)
+        self._context.send(link, Hello(self._context.config.spec.fingerprint))
+        return link
+
+    def _watch(self, source: Source) -> None:
+        when_s = self._context.now_s + self._context.config.timeout_s
+        self._context.timers.set(("dial", source), when_s, partial(self._check, source))
+
+    def _check(self, source: Source) -> None:
+        """Stop dialling a peer that nobody waits for."""
+        if source.ready or source.mismatch is not None:
+            return
+        if source.users:
+            self._watch(source)
+        else:
+            self.lose(source.links[0], Reason.TIMEOUT, "it did not answer")

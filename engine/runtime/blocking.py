@@ -1,0 +1,167 @@
+"""An engine for hosts without a loop. It runs one on a thread of its own, so transfers go on between calls."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable, Coroutine, Iterable
+from concurrent.futures import Future
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
+
+import uvloop
+
+from kvferry.engine.extent import Extent
+from kvferry.engine.layout.pool import KVPool
+from kvferry.engine.runtime.engine import Engine
+from kvferry.engine.runtime.handle import Handle
+from kvferry.engine.runtime.options import Keywords
+from kvferry.engine.runtime.reporting import Report
+from kvferry.engine.verdict import Verdict
+
+if TYPE_CHECKING:
+    from kvferry.engine.store.disk import DiskStore
+
+T = TypeVar("T")
+
+
+class BlockingHandle:
+    """A `Handle` whose `result` waits. `done` is cheap enough to poll."""
+
+    def __init__(self, engine: BlockingEngine, handle: Handle) -> None:
+        self.id = handle.id
+        self._engine = engine
+        self._handle = handle
+        self._ended = threading.Event()
+        handle._on_done = self._ended.set
+        if handle.done():
+            self._ended.set()
+
+    def done(self) -> bool:
+        return self._ended.is_set()
+
+    def result(self, timeout: float | None = None) -> Verdict:
+        """Wait for the verdict. After a TimeoutError the transfer goes on, and its pages are still in use."""
+        self._engine._require_own_process()
+        if not self._ended.wait(timeout):
+            raise TimeoutError(f"transfer {self.id!r} is not done after {timeout} s")
+        return self._handle.result()
+
+    def cancel(self) -> None:
+        """Ask for the transfer to end, on every rank of both sides. Its pages are in use until it is done."""
+        self._engine._call(self._handle.cancel)
+
+    def start(self, extent: Extent) -> None:
+        """Give a queued receive its extent."""
+        self._engine._call(partial(self._handle.start, extent), ordered=True)
+
+    def advance(self, tokens: int, meta: Any = None) -> None:
+        """Offer the first `tokens` of a send that began with `ready`."""
+        self._engine._call(partial(self._handle.advance, tokens, meta), ordered=True)
+
+    def __repr__(self) -> str:
+        return repr(self._handle)
+
+
+class BlockingEngine:
+    """The calls and options of `Engine`, from any thread. It starts when it is made; use `with`, or `close`."""
+
+    def __init__(self, pool: KVPool, **options: Unpack[Keywords]) -> None:
+        self.pool = pool
+        self._engine = Engine(pool, **options)
+        self._lock = threading.Lock()  # so that no call is posted to a loop that has stopped
+        self._open = True
+        self._loop = uvloop.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="kvferry-loop", daemon=True)
+        self._thread.start()
+        try:
+            self._await(self._engine.start())
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """Cancel what is pending and free everything, in bounded time."""
+        if os.getpid() != self._engine._pid:
+            return
+        with self._lock:
+            if self._open:
+                try:
+                    self._await(self._engine.close())
+                finally:
+                    self._open = False
+                    self._loop.call_soon_threadsafe(self._loop.stop)
+                    self._thread.join()
+                    self._loop.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def address(self) -> str:
+        return self._engine.address
+
+    @property
+    def broken(self) -> bool:
+        return self._engine.broken
+
+    def stats(self) -> dict[str, Any]:
+        return self._call(self._engine.stats)
+
+    def observe(self, observer: Callable[[Report], None]) -> None:
+        """The observer runs on the engine's thread."""
+        self._engine.observe(observer)
+
+    def send(
+        self, id: str, extent: Extent, *, meta: Any = None, ready: int | None = None, to: DiskStore | None = None
+    ) -> BlockingHandle:
+        """See `Engine.send`. Returns at once."""
+        send = partial(self._engine.send, id, extent, meta=meta, ready=ready, to=to)
+        return self._call(lambda: BlockingHandle(self, send()), ordered=True)
+
+    def receive(self, id: str, extent: Extent | None, *, source: str | DiskStore) -> BlockingHandle:
+        """See `Engine.receive`. Returns at once."""
+        return self._call(lambda: BlockingHandle(self, self._engine.receive(id, extent, source=source)), ordered=True)
+
+    def settle(self, handles: Iterable[BlockingHandle]) -> list[BlockingHandle]:
+        """See `Engine.settle`."""
+        outer = {handle._handle: handle for handle in handles}
+
+        def begin() -> Future[list[Handle]]:
+            self._engine._running()
+            return asyncio.run_coroutine_threadsafe(self._engine.settle(outer), self._loop)
+
+        return [outer[handle] for handle in self._call(begin).result()]
+
+    def _require_own_process(self) -> None:
+        if os.getpid() != self._engine._pid:
+            self._engine._running()
+
+    def _await(self, work: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    def _call(self, call: Callable[[], T], *, ordered: bool = False) -> T:
+        """Run on the engine's thread. An `ordered` call follows this thread's device stream, not that one's."""
+        self._require_own_process()
+        if threading.current_thread() is self._thread:  # from an observer
+            return call()
+        outcome: Future[T] = Future()
+
+        def run(mark: Any) -> None:
+            self._engine._caller_mark = mark
+            try:
+                outcome.set_result(call())
+            except Exception as error:
+                outcome.set_exception(error)
+            finally:
+                self._engine._caller_mark = None
+
+        with self._lock:
+            if not self._open:
+                return call()  # a closed engine either answers or raises, and needs no loop for that
+            self._loop.call_soon_threadsafe(run, self._engine._shell.device.mark() if ordered else None)
+        return outcome.result()

@@ -1,0 +1,93 @@
+"""All that differs between a pool in host memory and one on a GPU: streams, events and pinning."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+from kvferry.transport.memory import SharedMemory
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """Flat bytes that chunks pass through."""
+
+    tensor: torch.Tensor
+    memory: SharedMemory | None = None
+
+    @classmethod
+    def shared(cls, memory: SharedMemory) -> Self:
+        # torch has no read-only tensors, and warns of a read-only buffer. A peer's memory is only ever read.
+        raw = (ctypes.c_uint8 * memory.size_bytes).from_address(memory.address)
+        return cls(torch.frombuffer(raw, dtype=torch.uint8), memory)
+
+
+class Device:
+    """Host memory, where work is complete when its call returns.
+
+    `bounce` is set where the kernels can't address host staging: chunks then pass through it.
+    """
+
+    bounce: Region | None = None
+
+    def mark(self) -> Any:
+        """An event that follows what the calling thread has queued so far. None if nothing can be pending."""
+        return None
+
+    def submit(self, after: Sequence[Any], work: Callable[[], None]) -> Any:
+        """Queue work behind these marks, and return its completion event."""
+        work()
+
+    def wait(self, event: Any) -> None:
+        """Block until the work behind this event has completed."""
+
+    def pin(self, memory: SharedMemory) -> None:
+        """Let the device copy to and from this memory directly, until `close`."""
+
+    def close(self) -> None:
+        """Undo `pin`. No work may be pending."""
+
+
+class CudaDevice(Device):
+    """Copies run on a side stream, so the model's kernels never wait behind them."""
+
+    def __init__(self, device: torch.device, slot_bytes: int) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._pinned: list[SharedMemory] = []
+        self.bounce = Region(torch.empty(slot_bytes, dtype=torch.uint8, device=device))
+
+    def mark(self) -> Any:
+        return torch.cuda.current_stream(self._device).record_event()
+
+    def submit(self, after: Sequence[Any], work: Callable[[], None]) -> Any:
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            for mark in after:
+                self._stream.wait_event(mark)
+            try:
+                work()
+            except BaseException:
+                self._stream.synchronize()  # part of it may be queued, and the caller is about to free the pages
+                raise
+            return self._stream.record_event(torch.cuda.Event(blocking=True))  # type: ignore[no-untyped-call]
+
+    def wait(self, event: Any) -> None:
+        event.synchronize()
+
+    def pin(self, memory: SharedMemory) -> None:
+        with torch.cuda.device(self._device):
+            runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+            torch.cuda.check_error(runtime.cudaHostRegister(memory.address, memory.size_bytes, 0))
+        self._pinned.append(memory)
+
+    def close(self) -> None:
+        while self._pinned:
+            torch.cuda.cudart().cudaHostUnregister(self._pinned.pop().address)  # type: ignore[no-untyped-call]
+
+
+def open_device(device: torch.device, slot_bytes: int) -> Device:
+    return CudaDevice(device, slot_bytes) if device.type == "cuda" else Device()

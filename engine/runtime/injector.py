@@ -1,0 +1,66 @@
+"""Applies a FaultPlan between the wire and the protocol. The protocol can't tell these faults from real ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+import torch
+
+from kvferry.engine.protocol.actions import Scatter
+from kvferry.engine.protocol.messages import Ack, Message, Result
+from kvferry.engine.runtime.copier import Bytes, Staged
+from kvferry.engine.runtime.device import Region
+from kvferry.transport.faults import FaultPlan
+
+
+class Injector:
+    def __init__(
+        self, plan: FaultPlan, slot_bytes: int, send: Callable[[int, Message], None], cut: Callable[[int, str], None]
+    ) -> None:
+        self.plan = plan
+        self.count = 0
+        self._send = send
+        self._cut = cut
+        self._last: Result | None = None
+        self._owed = False  # a duplicate, for a skipped chunk that had none before it
+        self._marked: dict[tuple[int, int], str] = {}
+        # Never one of a request's chunks, so that stale bytes are wrong bytes.
+        self._buffer = np.frombuffer(bytearray(np.random.default_rng(0).bytes(slot_bytes)), dtype=np.uint8)
+        self._region = Region(torch.from_numpy(self._buffer))
+
+    def filter(self, link: int, messages: Iterable[Message]) -> Iterator[Message]:
+        """The messages as they arrive after the faults that act on frames."""
+        for message in messages:
+            if not isinstance(message, Result):
+                yield message
+                continue
+            kind = self.plan.draw()
+            self.count += kind is not None
+            last = self._last if self._last is not None and self._last[:2] == message[:2] else None
+            if kind == "disconnect":
+                self._cut(link, "the connection was cut")
+                return
+            if kind in ("skip", "skip_and_duplicate"):
+                self._send(link, Ack(message.ticket))  # the sender must believe that it arrived
+                if kind == "skip_and_duplicate":
+                    self._owed = last is None
+                    yield from [last] if last else []
+                continue
+            if kind not in (None, "duplicate"):
+                self._marked[link, message.ticket] = kind
+            yield from [message] * (2 if kind == "duplicate" or self._owed else 1)
+            self._last, self._owed = message, False
+
+    def take(self, job: Scatter) -> str | None:
+        """The fault that awaits this job's bytes, if any."""
+        return self._marked.pop((job.link, job.result.ticket), None)
+
+    def forget(self) -> None:
+        """Drop the faults of chunks that the protocol did not want."""
+        self._marked.clear()
+
+    def damage(self, kind: str, chunk: Bytes) -> Staged:
+        """Use the result before the next call."""
+        self.plan.deliver(kind, chunk, self._buffer[: len(chunk)])
+        return Staged(self._region, 0)

@@ -1,0 +1,82 @@
+"""What an engine tells of its transfers: counts, a log line for each failure, and a report to each observer."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+from kvferry.engine.protocol.actions import Finish
+from kvferry.engine.protocol.messages import Role
+from kvferry.engine.runtime.shell import Shell
+from kvferry.engine.verdict import Reason, Verdict
+
+log = logging.getLogger("kvferry")
+
+_ROUTINE = Reason.CANCELLED, Reason.MISS
+_COUNTERS = "bytes_sent", "bytes_received", "bytes_saved", "repairs", "frames_dropped", "frames_late"
+
+
+@dataclass(frozen=True)
+class Report:
+    """One finished transfer on this rank. `phases` holds (state, start, end), in `time.monotonic()` seconds."""
+
+    role: str
+    id: str
+    peer: str
+    verdict: Verdict
+    size_bytes: int
+    phases: tuple[tuple[str, float, float], ...]
+
+
+class Reporter:
+    def __init__(self) -> None:
+        self.observers: list[Callable[[Report], None]] = []
+        self._verdicts: dict[Role, Counter[str]] = {role: Counter() for role in Role}
+        self._tokens: Counter[str] = Counter()
+
+    def finished(self, finish: Finish, peer: str, verdict: Verdict, lacked: range) -> None:
+        """`lacked` is the tokens that a receive set out to fetch."""
+        role, transfer_id = finish.key
+        self._verdicts[role]["verified" if verdict.reason is None else verdict.reason.value] += 1
+        admitted = max(0, min(verdict.verified_tokens, lacked.stop) - lacked.start)
+        self._tokens["tokens_admitted"] += admitted
+        self._tokens["tokens_refused"] += len(lacked) - admitted
+        if not verdict.verified:  # %r, because some of the text is a peer's
+            level = logging.INFO if verdict.reason in _ROUTINE else logging.WARNING
+            log.log(level, "%s %r: %r", role.value, transfer_id, str(verdict))
+        if self.observers:
+            phases = tuple((state.value, start, end) for (state, start), (_, end) in pairwise(finish.history))
+            report = Report(role.value, transfer_id, peer, verdict, finish.size_bytes, phases)
+            for observer in self.observers:
+                try:
+                    observer(report)
+                except Exception:
+                    log.exception("an observer failed")
+
+    def stats(self, shell: Shell, pending: int) -> dict[str, Any]:
+        node, inflow = shell.node, shell.mover.inflow
+        sources = node.sources.by_link
+        peers = {
+            sources[link][0].address: inlet.plane for link, inlet in list(inflow.inlets.items()) if link in sources
+        }
+        planes = shell.planes.served() | shell.planes.attached
+        counters = dict.fromkeys(_COUNTERS, 0) | dict(node.context.counters)
+        counters["frames_dropped"] += shell.board.frames_dropped
+        return counters | {
+            "transport": "+".join(sorted(planes)) or shell.options.transport,
+            "peers": peers,
+            "kernels": shell.kernels.name,
+            "pending": pending,
+            "sends": dict(self._verdicts[Role.SEND]),
+            "receives": dict(self._verdicts[Role.RECEIVE]),
+            "tokens_admitted": self._tokens["tokens_admitted"],
+            "tokens_refused": self._tokens["tokens_refused"],
+            "faults_injected": 0 if shell.injector is None else shell.injector.count,
+            "connections_refused": shell.planes.refused(),
+            "staging_bytes": node.serving.outflow.staging.size_bytes + inflow.arena.size_bytes,
+            "staging_used_bytes": node.serving.outflow.staging.used_bytes + inflow.arena.used_bytes,
+        }

@@ -1,0 +1,20 @@
+import asyncio
+import os
+
+import pytest
+import torch
+import uvloop
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it when it is imported
+torch.set_num_threads(1)
+
+
+def pytest_asyncio_loop_factories(config, item):
+    plain = {"asyncio": asyncio.new_event_loop} if item.get_closest_marker("both_loops") else {}
+    return {"uvloop": uvloop.new_event_loop, **plain}
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")

@@ -1,0 +1,155 @@
+"""`ipc://` and `tcp://` addresses, and the listening sockets behind them."""
+
+from __future__ import annotations
+
+import errno
+import ipaddress
+import os
+import secrets
+import socket
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+from urllib.parse import urlsplit
+
+MAX_PATH_BYTES = 107
+
+_BACKLOG = 1024
+
+
+class Ipc(NamedTuple):
+    """A Unix socket. A path that starts with "@" is in the abstract namespace."""
+
+    path: str
+
+    def __str__(self) -> str:
+        return f"ipc://{self.path}"
+
+    @property
+    def abstract(self) -> bool:
+        return self.path.startswith("@")
+
+    @property
+    def sockaddr(self) -> str:
+        return "\0" + self.path[1:] if self.abstract else self.path
+
+
+class Tcp(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"tcp://[{self.host}]:{self.port}" if ":" in self.host else f"tcp://{self.host}:{self.port}"
+
+    @property
+    def ip(self) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+        """None if the host is a name."""
+        try:
+            return ipaddress.ip_address(self.host)
+        except ValueError:
+            return None
+
+    @property
+    def family(self) -> socket.AddressFamily:
+        return socket.AF_INET6 if ":" in self.host else socket.AF_INET
+
+    @property
+    def loopback(self) -> bool:
+        return self.ip is not None and self.ip.is_loopback
+
+    @property
+    def wildcard(self) -> bool:
+        return self.ip is not None and self.ip.is_unspecified
+
+    def resolve(self) -> Tcp:
+        """With a numeric host: IPv4 if the name has it, so that both ends choose alike. May block."""
+        try:
+            found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError) as error:
+            raise OSError(f"can't resolve the host of {self}: {error}") from None
+        return Tcp(str(min(found, key=lambda each: each[0] != socket.AF_INET)[4][0]), self.port)
+
+    def local_host(self) -> str:
+        """This machine's address on the route to that one. No packet is sent."""
+        far = self.resolve()
+        with socket.socket(far.family, socket.SOCK_DGRAM) as probe:
+            probe.connect((far.host, far.port or 1))
+            return str(probe.getsockname()[0])
+
+
+Address: TypeAlias = Ipc | Tcp
+
+
+def parse(text: str) -> Address:
+    """Raises ValueError with the cause."""
+    if not isinstance(text, str) or not text.startswith(("ipc://", "tcp://")) or "\0" in text:
+        raise ValueError(f"an address is 'ipc://PATH' or 'tcp://HOST:PORT', not {text!r}")
+    if text.startswith("ipc://"):
+        path = text.removeprefix("ipc://")
+        if not 0 < len(os.fsencode(path)) <= MAX_PATH_BYTES:
+            raise ValueError(f"the path of an ipc:// address has 1 to {MAX_PATH_BYTES} bytes, unlike {text!r}")
+        return Ipc(path)
+    try:
+        parts = urlsplit(text.removesuffix("*") + "0" if text.endswith(":*") else text)
+        if parts.username is not None:
+            raise ValueError("a tcp:// address holds no credentials; pass `secret` instead")
+        if not parts.hostname or parts.port is None or parts.path or parts.query or parts.fragment:
+            raise ValueError(f"a tcp:// address is 'tcp://HOST:PORT', with an IPv6 host in brackets, not {text!r}")
+    except ValueError as error:
+        raise ValueError(f"bad address: {error}") from None
+    return Tcp("0.0.0.0" if parts.hostname == "*" else parts.hostname, parts.port)
+
+
+def private_ipc() -> Ipc:
+    """A fresh address in the temporary folder. Also clears away the sockets of this user's killed engines."""
+    folder = Path(tempfile.gettempdir())
+    if len(os.fsencode(folder)) > MAX_PATH_BYTES - 50:
+        folder = Path("/tmp")
+    prefix = f"kvferry-{os.getuid()}-"
+    for path in folder.glob(f"{prefix}*-*.sock*"):
+        if not Path("/proc", path.name.removeprefix(prefix).partition("-")[0]).exists():
+            with suppress(OSError):
+                _remove_if_dead(path)
+    return Ipc(str(folder / f"{prefix}{os.getpid()}-{secrets.token_hex(6)}.sock"))
+
+
+def _remove_if_dead(path: Path) -> None:
+    if path.is_socket() and path.lstat().st_uid == os.getuid():
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            if probe.connect_ex(str(path)) == errno.ECONNREFUSED:
+                path.unlink(missing_ok=True)
+
+
+class Listener:
+    """A listening socket. Unlike ZeroMQ's own bind it never takes over a live address, and it removes its file."""
+
+    def __init__(self, address: Address) -> None:
+        """A tcp address must be resolved."""
+        self.socket = socket.socket(socket.AF_UNIX if isinstance(address, Ipc) else address.family)
+        self._file: Path | None = None
+        try:
+            if isinstance(address, Tcp):
+                self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                self.socket.bind(address)
+                address = Tcp(address.host, self.socket.getsockname()[1])
+            elif address.abstract:
+                self.socket.bind(address.sockaddr)
+            else:
+                _remove_if_dead(Path(address.path))
+                os.fchmod(self.socket.fileno(), 0o600)  # before the file exists, so it is never open to others
+                self.socket.bind(address.path)
+                self._file = Path(address.path).absolute()
+            self.socket.listen(_BACKLOG)
+            self.socket.setblocking(False)
+        except OSError as error:
+            self.close()
+            raise OSError(error.errno, f"can't listen at {address}: {error.strerror}") from None
+        self.address = address
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.unlink(missing_ok=True)
+            self._file = None
+        self.socket.close()

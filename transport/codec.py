@@ -1,0 +1,157 @@
+"""msgpack frames, checked at the door.
+
+A frame is `[version, [[tag, field, ...], ...]]`: a batch of messages. Messages are named tuples, whose
+annotations are the schema. Numbers on the wire are never negative.
+"""
+
+from __future__ import annotations
+
+import math
+import types
+import typing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from enum import Enum
+from typing import Any, Generic, TypeVar
+
+import msgpack
+
+MAX_FRAME_BYTES = 16 << 20
+MAX_TEXT_CHARS = 4096
+MAX_ITEMS = 1 << 16
+
+T = TypeVar("T")
+M = TypeVar("M", bound=tuple[Any, ...])
+Reader = Callable[[Any], Any]
+
+_MAX_ARRAYS = 1 << 18  # an array of one byte can cost 60 as an object
+
+
+class PeerError(Exception):
+    """A peer sent something that is not a valid frame."""
+
+
+class VersionError(PeerError):
+    """A peer speaks another version of the wire."""
+
+
+class Codec(Generic[M]):
+    """Encodes and decodes one version of a set of messages."""
+
+    def __init__(self, version: int, messages: Mapping[int, type[M]]) -> None:
+        self.version = version
+        self._tags = {kind: tag for tag, kind in messages.items()}
+        self._readers = {tag: _reader(kind) for tag, kind in messages.items()}
+        self._packer = msgpack.Packer()
+        self._head: bytes = self._packer.pack_array_header(2) + self._packer.pack(version)
+
+    def encode(self, messages: Sequence[M]) -> Iterator[bytes]:
+        """As few frames as hold these messages, in order. Always at least one."""
+        batch: list[bytes] = []
+        size = 0
+        for message in messages:
+            packed = self._packer.pack((self._tags[type(message)], *message))
+            if batch and size + len(packed) > _MAX_ARRAYS:
+                yield self._frame(batch)
+                batch, size = [], 0
+            batch.append(packed)
+            size += len(packed)
+        yield self._frame(batch)
+
+    def _frame(self, batch: list[bytes]) -> bytes:
+        return b"".join([self._head, self._packer.pack_array_header(len(batch)), *batch])
+
+    def decode(self, frame: bytes) -> list[M]:
+        """The messages of a frame, or PeerError. A frame is taken whole or not at all."""
+        parsed = _parse(frame)
+        if type(parsed) is not tuple or len(parsed) != 2 or type(parsed[0]) is not int or type(parsed[1]) is not tuple:
+            raise PeerError("a frame must be [version, messages]")
+        if parsed[0] != self.version:
+            raise VersionError(f"the peer speaks wire version {parsed[0]}, and this side speaks {self.version}")
+        messages = []
+        for item in parsed[1]:
+            if type(item) is not tuple or not item or type(item[0]) is not int or item[0] not in self._readers:
+                raise PeerError("a message must start with a known tag")
+            messages.append(self._readers[item[0]](item[1:]))
+        return messages
+
+
+def pack(record: tuple[Any, ...]) -> bytes:
+    """A named tuple on its own, for a field that only some layers look into."""
+    packed: bytes = msgpack.packb(record)
+    return packed
+
+
+def unpack(kind: type[T], data: bytes) -> T:
+    record: T = _reader(kind)(_parse(data))
+    return record
+
+
+def _parse(data: bytes) -> Any:
+    if len(data) > MAX_FRAME_BYTES:
+        raise PeerError(f"a frame has at most {MAX_FRAME_BYTES} bytes, not {len(data)}")
+    try:
+        return msgpack.unpackb(
+            data,
+            use_list=False,
+            max_array_len=min(MAX_ITEMS, len(data)),
+            max_map_len=0,
+            max_ext_len=0,
+            list_hook=_array_counter() if len(data) > _MAX_ARRAYS else None,
+        )
+    except (ValueError, msgpack.UnpackException) as error:
+        raise PeerError(f"not msgpack within the limits: {type(error).__name__}") from None
+
+
+def _array_counter() -> Reader:
+    left = iter(range(_MAX_ARRAYS))
+
+    def count(array: Any) -> Any:
+        if next(left, None) is None:
+            raise PeerError(f"a frame has at most {_MAX_ARRAYS} arrays")
+        return array
+
+    return count
+
+
+def _refuse(wanted: str, value: object) -> typing.NoReturn:
+    raise PeerError(f"expected {wanted}, got a {type(value).__name__}")
+
+
+_SCALARS: dict[Any, Reader] = {
+    int: lambda v: v if type(v) is int and 0 <= v < 1 << 63 else _refuse("a count", v),
+    float: lambda v: v if type(v) in (float, int) and 0 <= v < math.inf else _refuse("a duration", v),
+    bool: lambda v: v if type(v) is bool else _refuse("a flag", v),
+    bytes: lambda v: v if type(v) is bytes else _refuse("bytes", v),
+    str: lambda v: v if type(v) is str and len(v) <= MAX_TEXT_CHARS else _refuse("a short text", v),
+}
+
+
+def _reader(kind: Any) -> Reader:
+    """A function that checks a parsed value against an annotation, and builds it. The schema bounds the nesting."""
+    if kind in _SCALARS:
+        return _SCALARS[kind]
+    arguments = typing.get_args(kind)
+    if typing.get_origin(kind) in (types.UnionType, typing.Union):
+        return _union_reader(arguments)
+    if arguments and arguments[-1] is ...:
+        item = _reader(arguments[0])
+        return lambda v: tuple([item(each) for each in v]) if type(v) is tuple else _refuse("an array", v)
+    if not arguments and issubclass(kind, Enum):
+        members = {member.value: member for member in kind}
+        return lambda v: members[v] if type(v) is str and v in members else _refuse(kind.__name__, v)
+    fields = [_reader(field) for field in arguments or typing.get_type_hints(kind).values()]
+    built = tuple if arguments else kind
+
+    def read(value: Any) -> Any:
+        if type(value) is not tuple or len(value) != len(fields):
+            _refuse(f"the {len(fields)} fields of {kind.__name__}", value)
+        return tuple.__new__(built, [field(each) for field, each in zip(fields, value, strict=False)])
+
+    return read
+
+
+def _union_reader(kinds: tuple[Any, ...]) -> Reader:
+    optional = types.NoneType in kinds
+    readers = {kind: _reader(kind) for kind in kinds if kind is not types.NoneType}
+    first = next(iter(readers.values()))
+    return lambda v: None if v is None and optional else readers.get(type(v), first)(v)
