@@ -1,0 +1,117 @@
+"""The prefill process and the decode process. Each has its own model, pool, prefix cache and engine.
+
+The model runs in a thread, so that the loop stays free for the engine.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from kvferry.engine.cli.demo.script import Settings
+from kvferry.engine.cli.errors import UsageError
+from kvferry.engine.cli.worker import Link
+
+if TYPE_CHECKING:
+    from kvferry.engine import Engine, Extent
+    from kvferry.engine.hosts.transformers import PagedModel
+    from kvferry.transport.faults import FaultPlan
+
+SALT = b""  # nothing but the tokens decides this KV
+
+
+class Side(NamedTuple):
+    paged: PagedModel
+    engine: Engine
+    faults: FaultPlan | None
+
+
+async def prefill_worker(link: Link, settings: Settings) -> None:
+    async with _side(link, settings) as side:
+        while True:
+            request = await _next_request(link, side)
+            with side.paged.cache.reserve(request["tokens"], salt=SALT) as extent:
+                started = perf_counter()
+                logits = await asyncio.to_thread(side.paged.prefill, extent)
+                sending = side.engine.send(request["id"], extent, meta={"first_token": int(logits.argmax())})
+                link.send({"source": side.engine.address, "prefill_ms": _ms_since(started)})
+                await sending
+            link.send(side.engine.stats()["faults_injected"])
+
+
+async def decode_worker(link: Link, settings: Settings) -> None:
+    async with _side(link, settings) as side:
+        while True:
+            request = await _next_request(link, side)
+            with side.paged.cache.reserve(request["tokens"], salt=SALT) as extent:
+                transfer, first_token = await _receive(side, request, extent)
+                started = perf_counter()
+                answer = await asyncio.to_thread(_answer, side.paged, extent, first_token, settings.max_new_tokens)
+            link.send({**transfer, "decode_ms": _ms_since(started), "answer_tokens": answer})
+            link.send(side.engine.stats()["faults_injected"])
+
+
+async def _receive(side: Side, request: dict[str, Any], extent: Extent) -> tuple[dict[str, Any], int | None]:
+    """Fetch what the extent lacks. Returns what happened, and the answer's first token if the KV was verified."""
+    reused, before, started = extent.valid_tokens, side.engine.stats()["bytes_received"], perf_counter()
+    verdict = await side.engine.receive(request["id"], extent, source=request["source"])
+    transfer_ms, stats = _ms_since(started), side.engine.stats()
+    side.paged.cache.commit(extent, verdict)
+    return {
+        "verified": verdict.verified,
+        "reason": verdict.reason,
+        "detail": verdict.detail,
+        "evidence": [str(evidence) for evidence in verdict.evidence],
+        "repairs": verdict.repairs,
+        "reused_tokens": reused,
+        "verified_tokens": verdict.verified_tokens,
+        "recomputed_tokens": len(extent.tokens) - extent.valid_tokens,
+        "bytes_moved": stats["bytes_received"] - before,
+        "transfer_ms": transfer_ms,
+        "transport": stats["transport"],
+    }, verdict.meta["first_token"] if verdict.verified else None
+
+
+def _answer(paged: PagedModel, extent: Extent, first_token: int | None, max_new_tokens: int) -> list[int]:
+    """Decode greedily, after computing whatever part of the prompt was not verified."""
+    answer = [int(paged.prefill(extent).argmax()) if first_token is None else first_token]
+    model: Any = paged.model
+    while len(answer) < max_new_tokens and answer[-1] not in (model.generation_config.eos_token_id or ()):
+        answer.append(int(paged.decode(extent, answer[-1]).argmax()))
+    return answer
+
+
+@asynccontextmanager
+async def _side(link: Link, settings: Settings) -> AsyncIterator[Side]:
+    # Imported here, so that the three processes load torch at the same time.
+    from kvferry.engine import Engine
+    from kvferry.engine.cli.demo.model import load_model
+    from kvferry.engine.hosts.transformers import PagedModel
+    from kvferry.transport.faults import FaultPlan
+
+    logging.getLogger("kvferry").addHandler(logging.NullHandler())  # the report tells of each negative verdict
+    max_tokens = await link.next()  # sent once the model is downloaded
+    model = load_model(settings.model, download=False)
+    try:
+        paged = PagedModel.allocate(model, name=settings.model, max_tokens=max_tokens)
+    except ValueError as error:
+        raise UsageError(f"can't serve {settings.model}: {error}") from None
+    faults = FaultPlan({settings.fault: 1.0}, seed=1) if settings.fault else None
+    async with Engine(paged.pool, transport=settings.transport, faults=faults) as engine:
+        link.send({"bytes_per_token": paged.pool.spec.bytes_per_token})
+        yield Side(paged, engine, faults)
+
+
+async def _next_request(link: Link, side: Side) -> dict[str, Any]:
+    request: dict[str, Any] = await link.next()
+    if side.faults:
+        side.faults.limit = request["fault_limit"]
+    return request
+
+
+def _ms_since(started: float) -> float:
+    return round((perf_counter() - started) * 1e3, 2)

@@ -1,0 +1,160 @@
+"""The demo: once with its real model and processes, and otherwise with a tiny model and threads."""
+
+import asyncio
+import json
+import multiprocessing
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+from kvferry.engine.cli.commands import demo
+from kvferry.engine.cli.demo import conductor, model
+from kvferry.engine.cli.demo.model import SingleProcess
+from kvferry.engine.cli.main import main
+from kvferry.engine.cli.worker import Link
+from kvferry.transport.faults import KINDS
+
+BYTES_PER_TOKEN = 2 * 2 * 2 * 8 * 4
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A tiny random Llama with a byte-level tokenizer, whose checkpoint asks for sampling."""
+    path = tmp_path_factory.mktemp("model")
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({letter: n for n, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(path)
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 256, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2, initializer_range=0.3)
+    llama = transformers.LlamaForCausalLM(config)
+    llama.generation_config.update(do_sample=True, repetition_penalty=2.0)
+    llama.save_pretrained(path)
+    return str(path)
+
+
+class ThreadWorker(Link):
+    """A worker in a thread, which spares a test the seconds that a new process takes to import torch."""
+
+    def __init__(self, target, *args, name):
+        ours, theirs = multiprocessing.Pipe()
+        super().__init__(ours)
+        self.process = multiprocessing.current_process()
+
+        def run():
+            with theirs, suppress(EOFError):
+                asyncio.run(target(Link(theirs), *args))
+
+        self.thread = threading.Thread(target=run, name=name)
+
+    def __enter__(self):
+        self.thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._connection.close()
+        self.thread.join()
+
+
+@pytest.fixture
+def threads(monkeypatch):
+    lock, load_model = threading.Lock(), model.load_model
+
+    def one_at_a_time(*args, **options):  # loading changes torch's global state
+        with lock:
+            return load_model(*args, **options)
+
+    monkeypatch.setattr(model, "load_model", one_at_a_time)
+    monkeypatch.setattr(conductor, "Worker", ThreadWorker)
+
+
+@pytest.mark.model
+def test_the_real_model_answers_through_a_fault(tmp_path):
+    command = [sys.executable, "-m", "kvferry.engine.cli", "demo", "--fault=flip_bit", "--max-new-tokens=12", "--json"]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    report = json.loads(run.stdout)
+    clean, repaired, recomputed, last = requests = report["requests"]
+    assert report["prefill_pid"] != report["decode_pid"]
+    assert [request["matches_single_process"] for request in requests] == [True] * 4
+    assert [request["verified"] for request in requests] == [True, True, False, True]
+    assert [request["repairs"] for request in requests] == [0, 1, 2, 0]
+    assert [request["reused_tokens"] > 100 for request in requests] == [False, True, True, True]
+    assert repaired["evidence"]
+    assert recomputed["reason"] == "content"
+    assert recomputed["recomputed_tokens"] == recomputed["prompt_tokens"] - recomputed["verified_tokens"] > 0
+    for request in clean, last:
+        assert request["bytes_moved"] == (request["prompt_tokens"] - request["reused_tokens"]) * 46_080
+        assert request["faults_injected"] == 0
+
+
+@pytest.mark.parametrize("kind", [None, *KINDS])
+def test_every_kind_of_fault_shows(kind, folder, threads, capsys):
+    assert main(["demo", "--model", folder, "--max-new-tokens=4", "--json", *["--fault", kind] * bool(kind)]) == 0
+    requests = json.loads(capsys.readouterr().out)["requests"]
+    assert all(request["matches_single_process"] for request in requests)
+    assert [bool(request["faults_injected"]) for request in requests] == [False, bool(kind), bool(kind), False]
+    outcomes = ["recomputed" if r["recomputed_tokens"] else "repaired" if r["repairs"] else "clean" for r in requests]
+    harmless = ["clean", "clean"]
+    middle = {None: harmless, "delay": harmless, "disconnect": ["recomputed"] * 2}.get(kind, ["repaired", "recomputed"])
+    assert outcomes[:3] == ["clean", *middle]
+    assert requests[3]["verified"]
+
+
+def test_the_text_tells_of_repair_and_recompute_and_a_mismatch_fails(folder, threads, capfd, monkeypatch):
+    honest = SingleProcess.answer
+    calls = []
+
+    def answer(*args):
+        calls.append(args)
+        return honest(*args) + [0] * (len(calls) == 4)
+
+    monkeypatch.setattr(SingleProcess, "answer", answer)
+    assert main(["demo", "--model", folder, "--fault", "skip", "--transport", "tcp", "--max-new-tokens", "6"]) == 1
+    out, err = capfd.readouterr()
+    opening, clean, repaired, recomputed, wrong, closing = out.split("\n\n")
+    assert f"{BYTES_PER_TOKEN} B of KV a token" in opening
+    assert "verdict  verified\n" in clean
+    assert "over tcp" in clean
+    assert "verified after 1 repair" in repaired
+    assert "refused (coverage) after 2 repairs, so decode recomputed" in recomputed
+    assert all("caught   rank 0" in text for text in (repaired, recomputed))
+    assert "DIFFERS" in wrong
+    assert closing.startswith("3 of 4 answers match")
+    assert "requests [4] differ" in err
+
+
+def test_help_lists_every_fault(capsys):
+    assert main(["demo", "--help"]) == 0
+    assert set(KINDS) <= set(capsys.readouterr().out.replace(",", " ").split())
+
+
+def one_line(capfd, *options):
+    assert main(["demo", "--json", *options]) == 2
+    out, err = capfd.readouterr()
+    assert not out
+    assert err.count("\n") == 1, err
+    return err
+
+
+def test_a_missing_extra_gets_a_remedy(capfd, monkeypatch):
+    monkeypatch.setattr(demo, "find_spec", lambda name: None)
+    assert "pip install 'transformers" in one_line(capfd)
+
+
+def test_mistakes_get_a_remedy(folder, threads, tmp_path, capfd):
+    assert "flip_bit" in one_line(capfd, "--fault", "gremlins")
+    assert "there is no folder" in one_line(capfd, "--model", str(tmp_path / "absent"))
+    assert "config, weights and tokenizer" in one_line(capfd, "--model", str(tmp_path))
+    transformers.RwkvConfig().save_pretrained(tmp_path)
+    assert "does not know the cache of model_type 'rwkv'" in one_line(capfd, "--model", str(tmp_path))
+    assert "exceed the model's 2048" in one_line(capfd, "--model", folder, "--max-new-tokens", "2k")
+    assert "it is empty" in one_line(capfd, "--model", folder, "--prompt", "")
