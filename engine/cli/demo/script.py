@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 NOTICE = """Answer in one short sentence, using this notice.
 
@@ -25,7 +25,7 @@ class Settings(NamedTuple):
 
     model: str
     max_new_tokens: int
-    transport: str
+    transport: Literal["auto", "shm", "tcp"]
     fault: str | None
 
 
