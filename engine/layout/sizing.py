@@ -20,6 +20,8 @@ DEFAULT_BLOCK_TOKENS = 16
 TOKENS_PER_STATE_SLOT = 4096
 """When a pool is sized by tokens or bytes, it gets a state slot for every so many tokens, and one to spare."""
 
+_PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
+
 
 def per_group(what: str, value: PerGroup | None, spec: CacheSpec) -> dict[str, int]:
     """One number for all groups, or numbers for some of them, as a dict."""
@@ -84,25 +86,20 @@ def free_bytes(device: torch.device) -> int:
     """Memory that can still be had: the device's, or the smaller of the machine's and the container's."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    return min([_fields(Path("/proc/meminfo"))["MemAvailable:"] * 1024, *_cgroup_room()])
+    return min([_fields(_PROC / "meminfo")["MemAvailable:"] * 1024, *_cgroup_room()])
 
 
 def _cgroup_room() -> Iterator[int]:
     """What each control group above this process still allows, counting its reclaimable cache as free."""
     try:
-        lines = Path("/proc/self/cgroup").read_text().splitlines()
+        lines = (_PROC / "self/cgroup").read_text().splitlines()
     except OSError:
         return
     for _, controllers, path in (line.split(":", 2) for line in lines):
         if not controllers:
-            root, limit, usage, cache = "/sys/fs/cgroup", "max", "current", "inactive_file"
+            root, limit, usage, cache = _CGROUPS, "max", "current", "inactive_file"
         elif "memory" in controllers.split(","):
-            root, limit, usage, cache = (
-                "/sys/fs/cgroup/memory",
-                "limit_in_bytes",
-                "usage_in_bytes",
-                "total_inactive_file",
-            )
+            root, limit, usage, cache = _CGROUPS / "memory", "limit_in_bytes", "usage_in_bytes", "total_inactive_file"
         else:
             continue
         own = Path(path.lstrip("/"))
