@@ -1,0 +1,142 @@
+"""A worker process that plays one rank of either side, for one case after another."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import os
+import time
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from kvferry.engine.cli.errors import CommandError
+from kvferry.engine.cli.measure.case import Case
+from kvferry.engine.cli.measure.pages import Pages
+from kvferry.engine.cli.worker import Link
+from kvferry.engine.layout.shard import Shard
+from kvferry.engine.layout.sizing import free_bytes
+from kvferry.engine.layout.spec import CacheSpec
+from kvferry.engine.runtime.engine import Engine
+from kvferry.engine.runtime.group import RankGroup
+from kvferry.engine.runtime.options import KernelChoice
+
+TIMEOUT_S = 120.0
+
+_MEMCPY_BYTES = 512 << 20  # beyond any cache, so a longer copy can go over the same buffers again
+
+
+async def serve(link: Link) -> None:
+    """Run each step that the command names, and answer with its result."""
+    os.environ.setdefault("UCX_NET_DEVICES", "lo")  # both sides are on this machine
+    logging.getLogger("kvferry").addHandler(logging.NullHandler())  # the command reports failed verdicts itself
+    torch.set_num_threads(1)  # after a fill, idle OpenMP threads would spin into the timed span
+    rank = Rank()
+    try:
+        while True:
+            step, arguments = await link.next()
+            try:
+                link.send(await getattr(rank, step)(**arguments))
+            except (ValueError, MemoryError, OSError, ImportError, RuntimeError) as error:
+                raise CommandError(str(error) or repr(error)) from None
+    finally:
+        await rank.stack.aclose()
+
+
+class Rank:
+    def __init__(self) -> None:
+        self.stack = AsyncExitStack()
+        self._copied: list[Any] = []
+
+    async def open(
+        self,
+        case: dict[str, Any],
+        spec: dict[str, Any],
+        shard: list[Any],
+        group: list[Any] | None,
+        number: int,
+        source: str | None,
+        kernels: KernelChoice,
+    ) -> str:
+        """Allocate and start an engine. It sends, unless it has a `source`. `number` counts both sides' ranks."""
+        settings = Case(**case)
+        assert settings.block_tokens is not None
+        device = torch.device(settings.device)
+        if device.type == "cuda":
+            device = torch.device("cuda", number % torch.cuda.device_count() if device.index is None else device.index)
+            torch.cuda.set_device(device)
+        self._source = source
+        self._pages = Pages(
+            CacheSpec.from_dict(spec),
+            Shard(*shard),
+            settings.tokens,
+            settings.block_tokens,
+            device,
+            wrapped=bool(settings.wrapped),
+        )
+        if source is None:
+            self._pages.fill()
+        self._engine = Engine(
+            self._pages.pool,
+            group=None if group is None else RankGroup(*group),
+            transport=case["transport"],
+            readback=case["readback"],
+            kernels=kernels,
+            timeout_s=TIMEOUT_S,
+        )
+        await self.stack.enter_async_context(self._engine)
+        return self._engine.address
+
+    async def shuffle(self) -> None:
+        """New blocks for the next receive, so that the bytes of the last one don't pass for its own."""
+        self._pages.shuffle()
+
+    async def transfer(self, id: str, start_s: float) -> dict[str, Any]:
+        """Both times are CLOCK_MONOTONIC, which all processes share."""
+        engine, extent = self._engine, self._pages.extent
+        before = engine.stats()["bytes_received"]
+        time.sleep(max(0.0, start_s - time.monotonic()))  # the loop's timers are only good to a millisecond
+        start_s = time.monotonic()
+        handle = engine.send(id, extent) if self._source is None else engine.receive(id, extent, source=self._source)
+        verdict = await handle
+        return {
+            "start_s": start_s,
+            "end_s": time.monotonic(),
+            "failure": None if verdict.verified and not verdict.repairs else str(verdict),
+            "bytes": engine.stats()["bytes_received"] - before,
+        }
+
+    async def memcpy(self, size_bytes: int) -> float:
+        """The seconds that one plain copy takes, between buffers on the pool's device that are paged in already."""
+        device, piece = self._pages.pool.device, max(1, min(size_bytes, _MEMCPY_BYTES))
+        if not self._copied:
+            if 2 * piece > free_bytes(device):
+                raise MemoryError(f"{device} has no room for the {2 * piece:,} bytes that memcpy is timed on")
+            if device.type == "cpu":  # NumPy asks for huge pages and calls the C library: the best that memcpy does
+                self._copied = [np.full(piece, value, np.uint8) for value in (1, 2)]
+            else:
+                self._copied = [torch.full([piece], value, dtype=torch.uint8, device=device) for value in (1, 2)]
+        source, target = self._copied
+        start_s = time.monotonic()
+        for offset in range(0, size_bytes, piece):
+            target[: size_bytes - offset] = source[: size_bytes - offset]
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return time.monotonic() - start_s
+
+    async def check(self) -> str | None:
+        return self._pages.wrong_buffer()
+
+    async def close(self) -> None:
+        await self.stack.aclose()
+        del self._engine, self._pages, self._copied[:]
+
+    async def idle(self) -> int:
+        """Return what can be returned, and tell this process's resident bytes."""
+        gc.collect()
+        if torch.cuda.is_available():
+            torch.cuda.empty_cache()
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
