@@ -15,7 +15,7 @@ from numba.core.caching import FunctionCache
 
 from kvferry.kernels import cpu_intrinsics, cpu_loops, cpu_prefetch, formula
 from kvferry.kernels.cpu_loops import DIGEST, READBACK, STORE, STREAM
-from kvferry.kernels.table import Digests, Pages, Rows, check
+from kvferry.kernels.table import Column, Digests, Pages, Rows, check
 
 logger = logging.getLogger(__name__)
 
@@ -65,6 +65,8 @@ def _compile() -> Callable[..., None]:
         logger.warning("no folder can cache the CPU kernels, so each start compiles them: set NUMBA_CACHE_DIR")
     walk.compile(signature)
     walk.disable_compile()
+    nothing = np.zeros((0, len(Column)), np.int64), np.zeros(0, np.int64), 1, 0
+    walk(DIGEST, *nothing, *nothing, 0, 0, 1, np.zeros((0, 0), np.uint64))  # the first dispatch takes 8 ms
     return cast(Callable[..., None], walk)
 
 

@@ -46,7 +46,7 @@ def _view(pages: Pages, lane: int, index: int) -> npt.NDArray[np.uint8]:
     """The call's `index`-th row of a lane where it lies, as [head, item, byte]."""
     descriptor = pages.table.lanes[lane].tolist()
     address, block_stride, row_stride, head_stride, item_stride, heads, items, item_bytes, _ = descriptor
-    position, row = divmod(pages.first + index, pages.table.block_rows)
+    position, row = divmod(int(pages.first) + index, pages.table.block_rows)
     address += int(pages.blocks[position]) * block_stride + row * row_stride
     span = (heads - 1) * head_stride + (items - 1) * item_stride + item_bytes
     memory = memoryview((ctypes.c_uint8 * span).from_address(address))

@@ -1,0 +1,117 @@
+"""The Triton back end: on a GPU, or on host memory under Triton's interpreter."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+from kvferry.kernels.table import MAX_BLOCKS, MAX_DIGESTS, MAX_LANES, Column, Digests, Pages, Rows, check
+from kvferry.kernels.triton_kernel import NUMBERS, move
+from kvferry.kernels.triton_tiles import BUSY_PROGRAMS, INDEX_LIMIT, TILES, plan
+
+_CALL_WORDS = 1 + MAX_LANES + 2 * (MAX_LANES * len(Column) + MAX_BLOCKS)
+_DIGESTS_AT = len(TILES) * BUSY_PROGRAMS  # before them, each launch has room for the partial sums of split rows
+_INTERPRETER = threading.Lock()  # it keeps its state in globals
+
+
+class TritonKernels:
+    """Every buffer is allocated and every variant compiled here, so that a call does neither."""
+
+    name = "triton"
+
+    def __init__(self, device: torch.device) -> None:
+        _check_mode(device)
+        self._on_gpu = device.type == "cuda"
+        with torch.inference_mode(False):  # or calls from outside that mode could not write to them
+            self._call = torch.zeros(_CALL_WORDS, dtype=torch.int64, device=device)
+            self._sums = torch.zeros(_DIGESTS_AT + MAX_DIGESTS, dtype=torch.int64, device=device)
+            self._host_call = torch.zeros(_CALL_WORDS, dtype=torch.int64, device="cpu", pin_memory=self._on_gpu)
+            self._host_digests = torch.zeros(MAX_DIGESTS, dtype=torch.int64, device="cpu", pin_memory=self._on_gpu)
+        if self._on_gpu:
+            self._finished = torch.cuda.Event()
+            with self._turn():
+                for tile in TILES:
+                    move[1, 1, 1](self._call, self._sums, *[0] * len(NUMBERS), *tile)  # no rows, so it does nothing
+            self._finished.synchronize()
+
+    def digest(self, source: Pages, rows: Rows) -> Digests:
+        check(rows, source)
+        return self._run(source, None, rows, readback=False)
+
+    def gather(self, source: Pages, target: Pages, rows: Rows) -> Digests:
+        return self.scatter(source, target, rows, readback=False)
+
+    def scatter(self, source: Pages, target: Pages, rows: Rows, *, readback: bool) -> Digests:
+        check(rows, source, target)
+        return self._run(source, target, rows, readback=readback)
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Sole use of the buffers, on their device."""
+        if not self._on_gpu:
+            with _INTERPRETER:
+                yield
+            return
+        with torch.cuda.device(self._call.device):
+            # Free for a caller that waited. For one that did not, it keeps queued work from reading a mix of two calls.
+            self._finished.synchronize()
+            try:
+                yield
+            finally:
+                self._finished.record()
+
+    def _run(self, source: Pages, target: Pages | None, rows: Rows, *, readback: bool) -> Digests:
+        count, lane_count = rows.stop - rows.start, len(source.table.lanes)
+        if not count:
+            return np.zeros((0, lane_count), np.uint64)
+        sides = [source] if target is None else [source, target]
+        order, launches = plan(source.table, sides[-1].table)
+        sizes = [side.first + count for side in sides] + [max(count * one.heads, one.width) for one in launches]
+        if max(sizes) >= INDEX_LIMIT:
+            raise ValueError(f"the Triton kernels take fewer than {INDEX_LIMIT} rows of a lane, and bytes of a row")
+
+        # Only where the cells' edges fall matters, and these numbers put them in the same places in 32 bits.
+        cell = min(rows.cell, count)
+        phase = cell - min(rows.cell - rows.start % rows.cell, count)
+        parts, places = [np.array([rows.start], np.int64), order], []
+        for table, blocks, first in sides:
+            places.append((sum(map(len, parts)), min(table.block_rows, INDEX_LIMIT), first))
+            parts += [table.lanes.ravel(), blocks]
+        passes = [(*places[0], *places[-1], int(target is not None))]
+        if readback:
+            passes.append((*places[-1], *places[-1], 0))
+        words, digest_count = sum(map(len, parts)), rows.cells * lane_count
+
+        with self._turn():
+            np.concatenate(parts, out=self._host_call.numpy()[:words])
+            self._call[:words].copy_(self._host_call[:words], non_blocking=True)
+            sums = self._sums[: _DIGESTS_AT + digest_count]
+            for route in passes:
+                sums.zero_()
+                for number, launch in enumerate(launches):
+                    numbers = (1 + launch.first, number * BUSY_PROGRAMS, _DIGESTS_AT, lane_count, count, cell, phase)
+                    # Triton refuses NumPy's integers, which a caller's rows may hold.
+                    move[launch.grid(int(count))](self._call, self._sums, *map(int, numbers + route), *launch.tile)
+            result = self._host_digests[:digest_count].copy_(sums[_DIGESTS_AT:], non_blocking=True)
+            digests = result.numpy().view(np.uint64).reshape(-1, lane_count)
+            return digests if self._on_gpu else digests.copy()
+
+
+def _check_mode(device: torch.device) -> None:
+    """Triton fixes each function as compiled or interpreted when it is defined: its own library's, then ours."""
+    compiled = [isinstance(function, triton.JITFunction) for function in (tl.sum, move)]
+    if device.type == "cpu" and any(compiled):
+        raise ValueError(
+            "the 'triton' kernels reach CPU memory only under Triton's interpreter: "
+            "set TRITON_INTERPRET=1 before triton is imported, or use the 'cpu' kernels"
+        )
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise ValueError(f"kernels for {device} were asked for, but torch finds no CUDA device")
+    if device.type == "cuda" and not all(compiled):
+        raise ValueError(f"Triton's interpreter cannot reach memory on {device}: unset TRITON_INTERPRET")
