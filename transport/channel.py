@@ -29,7 +29,7 @@ MAX_QUEUED_FRAMES = 1 << 16
 
 _FRAMES_PER_TURN = 64  # then the loop gets its turn
 _LINGER_MS = 300
-_PROBES_S = 0.0, 0.02, 0.2, 0.6
+_PROBE_GAPS_S = 0.0, 0.02, 0.1, 0.4, 1.5
 # Plain ints: arithmetic on pyzmq's enums costs more than the calls themselves.
 _EVENTS, _POLLIN, _NOBLOCK, _RCVMORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK), int(zmq.RCVMORE)
 _FIRST_PART = int(zmq.NOBLOCK | zmq.SNDMORE)
@@ -72,8 +72,17 @@ class Switchboard(Generic[M]):
         self._links: dict[bytes, int] = {}
         self._identities: dict[int, bytes] = {}
         self._numbers = itertools.count(1)
-        self._probes: list[asyncio.Handle] = []
+        self._next_probe: asyncio.Handle | None = None
         self.frames_dropped = 0
+        try:
+            self._listen(listener, keys)
+        except zmq.ZMQError as error:
+            for sock in list(self._readers):
+                self._close(sock, 0)
+            self._context.term()
+            raise OSError(error.errno, f"can't listen at {listener.address}: {error.strerror}") from None
+
+    def _listen(self, listener: Listener, keys: Keys | None) -> None:
         self._router = router = self._socket(zmq.ROUTER, self._read_router)
         router.router_mandatory = True
         if keys is not None:
@@ -85,17 +94,24 @@ class Switchboard(Generic[M]):
             router.set(zmq.IPC_FILTER_UID, os.getuid())
         self._monitor = self._watch(router, zmq.EVENT_DISCONNECTED, self._read_disconnect)
         router.ipv6 = isinstance(listener.address, Tcp) and ":" in listener.address.host
-        router.set(zmq.USE_FD, listener.socket.detach())
+        router.set(zmq.USE_FD, listener.socket.fileno())
         router.bind(str(listener.address))
+        listener.socket.detach()
         self._drain(router)
 
     def dial(self, link: int, address: str) -> None:
-        sock = self._socket(zmq.DEALER, partial(self._read_dealer, link))
+        sock, events = None, zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED
+        try:
+            sock = self._socket(zmq.DEALER, partial(self._read_dealer, link))
+            self._dialled[link] = dialled = _Dialled(sock, self._watch(sock, events, partial(self._read_event, link)))
+        except zmq.ZMQError as error:  # the process is out of descriptors, which may pass
+            if sock is not None:
+                self._close(sock, 0)
+            self._events.lost(link, f"can't connect: {error}", compatible=True)
+            return
         sock.reconnect_ivl, sock.reconnect_ivl_max = 10, 200
         if self._keys is not None:
             self._keys.dial(sock)
-        events = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED
-        self._dialled[link] = dialled = _Dialled(sock, self._watch(sock, events, partial(self._read_event, link)))
         try:
             target = parse(address)
             if isinstance(target, Tcp) and target.ip is None:
@@ -153,9 +169,8 @@ class Switchboard(Generic[M]):
         elif (dialled := self._dialled.pop(link, None)) is not None:
             if dialled.resolving is not None:
                 dialled.resolving.cancel()
-            dialled.socket.disable_monitor()
-            self._close(dialled.monitor, 0)
             self._close(dialled.socket, linger_ms)
+            self._close(dialled.monitor, 0)
 
     def poll(self) -> None:
         """Report what has arrived, without waiting for the selector."""
@@ -164,12 +179,11 @@ class Switchboard(Generic[M]):
 
     async def close(self) -> None:
         """Give the last frames a moment to leave, then free everything."""
-        for probe in self._probes:
-            probe.cancel()
+        if self._next_probe is not None:
+            self._next_probe.cancel()
         for link in list(self._dialled):
             self.hangup(link, _LINGER_MS)
         self._identities.clear()
-        self._router.disable_monitor()
         for sock in list(self._readers):
             self._close(sock, _LINGER_MS)
         self._listener.close()
@@ -196,6 +210,7 @@ class Switchboard(Generic[M]):
     def _close(self, sock: Socket, linger_ms: int) -> None:
         del self._readers[sock]
         self._loop.remove_reader(sock.fileno())
+        sock.disable_monitor()  # ZeroMQ's own thread would block on a monitor that has no reader
         sock.close(linger_ms)
 
     def _readable(self, sock: Socket) -> bool:
@@ -260,11 +275,16 @@ class Switchboard(Generic[M]):
     def _read_disconnect(self) -> None:
         """A ROUTER does not say who left. A send to that peer fails, once its last frames have been read."""
         self._monitor.recv_multipart()
-        for probe in self._probes[1:]:
-            probe.cancel()
-        self._probes = [self._loop.call_later(delay_s, self._probe) for delay_s in _PROBES_S]
+        self._probe_after(_PROBE_GAPS_S)
 
-    def _probe(self) -> None:
+    def _probe_after(self, gaps_s: Sequence[float]) -> None:
+        """One at a time, so that a stall can't spend them all before ZeroMQ's own thread has caught up."""
+        if self._next_probe is not None:
+            self._next_probe.cancel()
+        self._next_probe = self._loop.call_later(gaps_s[0], self._probe, gaps_s[1:]) if gaps_s else None
+
+    def _probe(self, gaps_s: Sequence[float]) -> None:
+        self._probe_after(gaps_s)
         self._drain(self._router, MAX_QUEUED_FRAMES)
         for link in list(self._identities):
             self.send(link, [])

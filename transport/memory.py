@@ -56,21 +56,24 @@ class SharedMemory:
         """Zeroed memory, which takes no space until it is touched or committed."""
         fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         try:
-            os.fchmod(fd, 0o600)
+            os.fchmod(fd, 0o400)  # or a peer could open its read-only descriptor anew, for writing
             os.ftruncate(fd, size_bytes)
             fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _SEALS | fcntl.F_SEAL_SEAL)
         except OSError as error:
             os.close(fd)
-            raise OSError(error.errno, f"can't make {size_bytes:,} bytes of shared memory: {error.strerror}") from None
+            raise _shortage(size_bytes, error) from None
         return cls(fd, writable=True)
 
     def commit(self, size_bytes: int) -> None:
         """Back the first `size_bytes` now, so that a shortage is an error here and not a stall in a transfer."""
         huge_bytes = size_bytes - size_bytes % HUGE_PAGE_BYTES
-        for offset in range(0, huge_bytes, HUGE_PAGE_BYTES):
-            os.posix_fallocate(self.fd, offset, 1)  # the kernel collapses only ranges that have a page
-        _libc.madvise(self.address, huge_bytes, _MADV_COLLAPSE)  # a refusal only costs speed
-        os.posix_fallocate(self.fd, 0, size_bytes)
+        try:
+            for offset in range(0, huge_bytes, HUGE_PAGE_BYTES):
+                os.posix_fallocate(self.fd, offset, 1)  # the kernel collapses only ranges that have a page
+            _libc.madvise(self.address, huge_bytes, _MADV_COLLAPSE)  # a refusal only costs speed
+            os.posix_fallocate(self.fd, 0, size_bytes)
+        except OSError as error:
+            raise _shortage(size_bytes, error) from None
 
     def open_read_only(self) -> int:
         """A new descriptor, through which the memory can't be written."""
@@ -83,6 +86,10 @@ class SharedMemory:
     @property
     def __array_interface__(self) -> dict[str, Any]:
         return {"version": 3, "shape": (self.size_bytes,), "typestr": "|u1", "data": (self.address, not self.writable)}
+
+
+def _shortage(size_bytes: int, error: OSError) -> OSError:
+    return OSError(error.errno, f"can't make {size_bytes:,} bytes of shared memory: {error.strerror}")
 
 
 def _map(address: int, size_bytes: int, protection: int, flags: int, fd: int) -> int:

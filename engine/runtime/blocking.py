@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import atexit
 import os
 import threading
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
@@ -43,7 +44,8 @@ class BlockingHandle:
 
     def result(self, timeout: float | None = None) -> Verdict:
         """Wait for the verdict. After a TimeoutError the transfer goes on, and its pages are still in use."""
-        self._engine._require_own_process()
+        if not self.done():
+            self._engine._require_free_to_wait()
         if not self._ended.wait(timeout):
             raise TimeoutError(f"transfer {self.id!r} is not done after {timeout} s")
         return self._handle.result()
@@ -70,30 +72,31 @@ class BlockingEngine:
     def __init__(self, pool: KVPool, **options: Unpack[Keywords]) -> None:
         self.pool = pool
         self._engine = Engine(pool, **options)
-        self._lock = threading.Lock()  # so that no call is posted to a loop that has stopped
+        self._lock = threading.RLock()  # so that no call is posted to a loop that has stopped
         self._open = True
         self._loop = uvloop.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="kvferry-loop", daemon=True)
+        self._stop = asyncio.Event()
+        started: Future[None] = Future()
+        self._thread = threading.Thread(target=self._run, args=(started,), name="kvferry-loop", daemon=True)
         self._thread.start()
+        atexit.register(self.close)  # or a copy could outlive its pages, and the socket files would stay
         try:
-            self._await(self._engine.start())
+            started.result()
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
-        """Cancel what is pending and free everything, in bounded time."""
+        """Cancel what is pending and free everything, in bounded time. If interrupted, the closing goes on."""
         if os.getpid() != self._engine._pid:
             return
         with self._lock:
             if self._open:
-                try:
-                    self._await(self._engine.close())
-                finally:
-                    self._open = False
-                    self._loop.call_soon_threadsafe(self._loop.stop)
-                    self._thread.join()
-                    self._loop.close()
+                self._open = False
+                self._loop.call_soon_threadsafe(self._stop.set)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+        atexit.unregister(self.close)
 
     def __enter__(self) -> Self:
         return self
@@ -129,6 +132,10 @@ class BlockingEngine:
 
     def settle(self, handles: Iterable[BlockingHandle]) -> list[BlockingHandle]:
         """See `Engine.settle`."""
+        self._require_free_to_wait()
+        handles = list(handles)
+        if not all(isinstance(handle, BlockingHandle) for handle in handles):
+            raise ValueError("settle takes handles of this engine only")
         outer = {handle._handle: handle for handle in handles}
 
         def begin() -> Future[list[Handle]]:
@@ -141,8 +148,24 @@ class BlockingEngine:
         if os.getpid() != self._engine._pid:
             self._engine._running()
 
-    def _await(self, work: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+    def _require_free_to_wait(self) -> None:
+        self._require_own_process()
+        if threading.current_thread() is self._thread:
+            raise RuntimeError("an observer runs on the engine's thread, so it can't wait for that engine")
+
+    def _run(self, started: Future[None]) -> None:
+        async def serve() -> None:
+            try:
+                await self._engine.start()
+            except Exception as error:
+                started.set_exception(error)
+            else:
+                started.set_result(None)
+            await self._stop.wait()
+            await self._engine.close()
+
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(serve())
 
     def _call(self, call: Callable[[], T], *, ordered: bool = False) -> T:
         """Run on the engine's thread. An `ordered` call follows this thread's device stream, not that one's."""
@@ -161,7 +184,9 @@ class BlockingEngine:
                 self._engine._caller_mark = None
 
         with self._lock:
-            if not self._open:
-                return call()  # a closed engine either answers or raises, and needs no loop for that
-            self._loop.call_soon_threadsafe(run, self._engine._shell.device.mark() if ordered else None)
-        return outcome.result()
+            if posted := self._open:
+                self._loop.call_soon_threadsafe(run, self._engine._shell.device.mark() if ordered else None)
+        if posted:
+            return outcome.result()
+        self._thread.join()
+        return call()  # a closed engine either answers or raises, and needs no loop for that

@@ -8,6 +8,7 @@ import operator
 import os
 from collections.abc import Callable, Iterable
 from contextlib import AsyncExitStack, suppress
+from copy import deepcopy
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from kvferry.engine.extent import Extent, Snapshot
@@ -23,6 +24,7 @@ from kvferry.engine.runtime.reporting import Report, Reporter
 from kvferry.engine.runtime.shell import Shell
 from kvferry.engine.verdict import Reason, Verdict
 from kvferry.transport.address import parse
+from kvferry.transport.threads import outlast
 
 if TYPE_CHECKING:
     from kvferry.engine.runtime.disk import DiskPeer
@@ -48,7 +50,9 @@ class Engine:
         self._pid = os.getpid()
         self._stack = AsyncExitStack()
         self._opened: Shell | None = None
+        self._opening: asyncio.Task[None] | None = None
         self._closing: asyncio.Task[None] | None = None
+        self._last_stats: dict[str, Any] | None = None
         self._crashed = False
         self._occupancy = Occupancy(pool)
         self._reporter = Reporter()
@@ -59,28 +63,25 @@ class Engine:
         self._caller_mark: Any = None  # set while a BlockingEngine relays a call from another thread
 
     async def start(self) -> None:
-        """Allocate staging, compile the kernels and listen. Does not wait for the group's other ranks."""
-        if self._opened is not None or self._closing is not None:
+        """Allocate staging, compile the kernels and listen. Does not wait for the group's other ranks.
+
+        If it fails or is cancelled, the engine is closed by the time it raises.
+        """
+        if self._opening is not None or self._closing is not None:
             raise RuntimeError("an engine starts only once")
-        shell = Shell(self.pool, self._options, self._finish, self._crash)
-        async with AsyncExitStack() as stack:
-            await shell.open(stack)
-            self._opened, self._stack = shell, stack.pop_all()
+        self._opening = asyncio.create_task(self._open())
+        try:
+            await outlast(self._opening)  # a step that was abandoned on its thread would leak what it makes
+        except BaseException:
+            await self.close()
+            raise
 
     async def close(self) -> None:
         """Cancel what is pending and free everything, in bounded time. If cancelled, it finishes first."""
         if os.getpid() != self._pid:
             return
         self._closing = self._closing or asyncio.create_task(self._close())
-        cancelled = None
-        while not self._closing.done():
-            try:
-                await asyncio.wait([self._closing])
-            except asyncio.CancelledError as error:
-                cancelled = error
-        if cancelled is not None:
-            raise cancelled
-        self._closing.result()
+        await outlast(self._closing)
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -101,7 +102,7 @@ class Engine:
 
     def stats(self) -> dict[str, Any]:
         """Counters since the start, and the transports in use."""
-        return self._reporter.stats(self._shell, len(self._handles))
+        return deepcopy(self._last_stats) or self._reporter.stats(self._shell, len(self._handles))
 
     def observe(self, observer: Callable[[Report], None]) -> None:
         """Call `observer` on the engine's loop with a report of each transfer that ends. It must not block."""
@@ -158,7 +159,7 @@ class Engine:
         if self._closing is not None:
             return ordered
         shell.call(lambda: self._rounds.update({shell.node.settle(list(finished)): agreed}))
-        return [finished[tag] for tag in await agreed if tag in finished]
+        return ordered if self._crashed else [finished[tag] for tag in await agreed if tag in finished]
 
     @property
     def _shell(self) -> Shell:
@@ -263,28 +264,40 @@ class Engine:
         self._crashed = True
         self._closing = self._closing or asyncio.create_task(self._close())
 
+    async def _open(self) -> None:
+        shell = Shell(self.pool, self._options, self._finish, self._crash)
+        async with AsyncExitStack() as stack:
+            stack.callback(shell.release)
+            stack.callback(self._stopped)  # when no copy can run any more
+            await shell.open(stack)
+            self._opened, self._stack = shell, stack.pop_all()
+
     async def _close(self) -> None:
+        if self._opening is not None and not self._opening.done():
+            await asyncio.wait([self._opening])
+        self._opening = None  # its exception would keep what a failed start had allocated
         if (shell := self._opened) is None:
             return
-        try:
+        async with self._stack:
             for key in list(self._handles):
                 shell.report(shell.node.cancel, key, "closed its engine")
             shell.idle()
             with suppress(TimeoutError):
-                async with asyncio.timeout(_FAREWELL_S):
+                async with asyncio.timeout(0 if self._crashed else _FAREWELL_S):
                     for handle in list(self._handles.values()):
                         await handle._ended.wait()
             if self._handles or self._rounds:
                 shell.call(shell.node.leave, f"rank {shell.node.context.config.rank} closed its engine")
-        finally:
-            await self._stack.aclose()  # no copy runs after this
-            outcome = Outcome(0, Reason.RANK_LOST if self._crashed else Reason.CANCELLED, "the engine has stopped")
-            for key, handle in list(self._handles.items()):
-                self._finish(Finish(key, handle._number, outcome, 0, []))
-            for number in list(self._rounds):
-                self._finish(Settled(number, []))
-            self._disks.clear()
-            shell.release()
+
+    def _stopped(self) -> None:
+        outcome = Outcome(0, Reason.RANK_LOST if self._crashed else Reason.CANCELLED, "the engine has stopped")
+        for key, handle in list(self._handles.items()):
+            self._finish(Finish(key, handle._number, outcome, 0, []))
+        for number in list(self._rounds):
+            self._finish(Settled(number, []))
+        if self._opened is not None:
+            self._last_stats = self.stats()
+        self._disks.clear()
 
 
 def _key(role: Role, transfer_id: str) -> Key:

@@ -79,4 +79,5 @@ class Handle:
             self._on_done()
 
     def __repr__(self) -> str:
-        return f"<{self._key.role} {self.id!r}: {'pending' if self._verdict is None else self._verdict}>"
+        state = "pending" if self._verdict is None else self._verdict.reason or "verified"
+        return f"<{self._key.role} {self.id!r}: {state}>"

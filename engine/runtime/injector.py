@@ -23,7 +23,7 @@ class Injector:
         self._send = send
         self._cut = cut
         self._last: Result | None = None
-        self._owed = False  # a duplicate, for a skipped chunk that had none before it
+        self._owed: tuple[str, int] | None = None  # the attempt whose skipped chunk had none before it to duplicate
         self._marked: dict[tuple[int, int], str] = {}
         # Never one of a request's chunks, so that stale bytes are wrong bytes.
         self._buffer = np.frombuffer(bytearray(np.random.default_rng(0).bytes(slot_bytes)), dtype=np.uint8)
@@ -44,13 +44,13 @@ class Injector:
             if kind in ("skip", "skip_and_duplicate"):
                 self._send(link, Ack(message.ticket))  # the sender must believe that it arrived
                 if kind == "skip_and_duplicate":
-                    self._owed = last is None
+                    self._owed = None if last else (message.id, message.attempt)
                     yield from [last] if last else []
                 continue
             if kind not in (None, "duplicate"):
                 self._marked[link, message.ticket] = kind
-            yield from [message] * (2 if kind == "duplicate" or self._owed else 1)
-            self._last, self._owed = message, False
+            yield from [message] * (2 if kind == "duplicate" or self._owed == message[:2] else 1)
+            self._last, self._owed = message, None
 
     def take(self, job: Scatter) -> str | None:
         """The fault that awaits this job's bytes, if any."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from kvferry.engine.protocol.actions import Gather, Job, Scatter
 from kvferry.engine.protocol.messages import Key
+from kvferry.engine.runtime.backlog import Backlog
 from kvferry.engine.runtime.copier import Copier, Origin, Staged
 from kvferry.engine.runtime.inflow import Freed, Inflow
 from kvferry.engine.runtime.injector import Injector
@@ -33,6 +34,7 @@ class Mover:
         self._loop = asyncio.get_running_loop()
         self.copier = copier
         self.worker = worker
+        self._backlog = Backlog(worker, copier.device, on_idle)
         self._planes = planes
         self._injector = injector
         self._report = report
@@ -54,23 +56,26 @@ class Mover:
             work = partial(self.copier.gather, job, Staged(self._planes.outbound, job.offset), after)
         else:
             work = partial(self.copier.digest, job, after)
-        self.worker.submit(Task(job.key, job.size_bytes, work, partial(self._report, job)))
+        self._backlog.submit(Task(job.key, job.size_bytes, work, partial(self._report, job)), after)
 
     def revoke(self, key: Key) -> None:
         for job in [job for job in self._delayed if job.key == key]:
             self._delayed.pop(job).cancel()
             self._dropped(job)
         self.inflow.revoke(key)
+        self._backlog.revoke(key)
         self.worker.revoke(key)
 
     async def close(self) -> None:
+        self._backlog.close()
         for timer in self._delayed.values():
             timer.cancel()
+        self._delayed.clear()
         await self.inflow.close()
-        await self.worker.close()
 
     def release(self) -> None:
-        self.copier.forget_peers()
+        """The inflow refers back to this object, so memory would otherwise wait for the cycle collector."""
+        del self.inflow, self.copier, self._planes, self._injector
 
     def _fetch(self, job: Scatter) -> None:
         fault = self._injector and self._injector.take(job)
@@ -97,10 +102,12 @@ class Mover:
         def done(digests: Digests | None) -> None:
             if freed is not None:
                 freed()
+            if job.link not in self.inflow.inlets:  # the copy outlived its link, and has cached a table of it again
+                self.copier.forget_peers()
             self._report(job, digests)
 
         # Damaged chunks share one buffer, so they all go to the thread.
-        self.worker.submit(Task(job.key, job.size_bytes if fault is None else 1 << 62, work, done))
+        self._backlog.submit(Task(job.key, job.size_bytes if fault is None else 1 << 62, work, done), after)
 
     def _dropped(self, job: Scatter) -> None:
         self._faults.pop(job, None)

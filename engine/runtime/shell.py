@@ -22,14 +22,14 @@ from kvferry.engine.runtime.copier import Copier
 from kvferry.engine.runtime.injector import Injector
 from kvferry.engine.runtime.mover import Mover
 from kvferry.engine.runtime.options import Options
-from kvferry.engine.runtime.planes import Incompatible, Planes
+from kvferry.engine.runtime.planes import Planes
 from kvferry.engine.runtime.worker import Worker
 from kvferry.engine.verdict import Reason
 from kvferry.kernels import select
 from kvferry.kernels.table import Digests
 from kvferry.transport.address import Listener, Tcp
 from kvferry.transport.channel import Switchboard
-from kvferry.transport.codec import Codec, PeerError
+from kvferry.transport.codec import Codec
 from kvferry.transport.security import Keys
 from kvferry.transport.threads import in_thread
 
@@ -91,8 +91,7 @@ class Shell:
         self.device = devices.open_device(pool.device, slot)
         stack.callback(self.device.close)
         self.planes = await in_thread(partial(Planes, pool, self.device, options.transport, slot))
-        secret = options.secret.encode() if isinstance(options.secret, str) else options.secret
-        keys = None if secret is None else await in_thread(partial(Keys, secret))
+        keys = None if options.secret is None else await in_thread(partial(Keys, options.secret))
         config = Config(
             spec=pool.spec,
             shard=pool.shard,
@@ -106,7 +105,7 @@ class Shell:
             lease_s=options.offer_lease_s,
             max_repairs=options.max_repairs,
             chunk_bytes=options.chunk_bytes,
-            access=await self.planes.open(stack, listener.address, where.data),
+            access=await self.planes.open(stack, listener.address, where.data, guarded=options.guarded),
         )
         self.address = group.leader if group and not group.leader.endswith((":0", ":*")) else config.address
         self.node = Node(config)
@@ -116,6 +115,7 @@ class Shell:
             self.injector = Injector(options.faults, slot, self._post, self.cut)
         copier = Copier(pool, self.kernels, self.device, readback=options.readback)
         worker = Worker(self.idle, short_cuts=self.kernels.name == "cpu" and self.device.bounce is None)
+        stack.push_async_callback(worker.close)
         self.mover = Mover(
             copier,
             worker,
@@ -140,10 +140,13 @@ class Shell:
         await asyncio.gather(*self._attaching.values(), return_exceptions=True)
 
     def release(self) -> None:
-        """Once closed: let go of staging and of peers' memory, though the caller may keep the engine for its stats."""
+        """Once closed, or after `open` failed: let go of all memory now, since cycles keep this object alive."""
         self._events.clear()
-        self.planes.release()
-        self.mover.release()
+        self.local_peers.clear()
+        for name in "planes", "mover":
+            if (part := vars(self).pop(name, None)) is not None:
+                part.release()
+        del self.pool, self.injector, self._on_finish, self._on_crash
 
     # Events. Whoever reports some calls `idle` afterwards.
 
@@ -234,7 +237,7 @@ class Shell:
     async def _attach(self, request: a.Attach) -> None:
         try:
             inlet = await self.planes.attach(request)
-        except (Incompatible, PeerError, ValueError, OverflowError, OSError) as error:
+        except Exception as error:  # it acts on the peer's words, so whatever goes wrong costs only that link
             detail = str(error) or "its data plane did not answer in time"
             self.lost(request.link, detail, compatible=isinstance(error, OSError))
         else:

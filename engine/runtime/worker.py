@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from kvferry.engine.protocol.messages import Key
 from kvferry.kernels.table import Digests
-from kvferry.transport.threads import in_thread
+from kvferry.transport.threads import outlast
 
 log = logging.getLogger("kvferry")
 
@@ -43,6 +43,7 @@ class Worker:
         self._queues: dict[Key, deque[Task]] = {}
         self._changed = threading.Condition()
         self._closing = False
+        self._stopped: asyncio.Future[None] = self._loop.create_future()
         self._thread = threading.Thread(target=self._serve, name="kvferry-copy", daemon=True)
         self._thread.start()
 
@@ -67,16 +68,19 @@ class Worker:
             task.done(None)
 
     async def close(self) -> None:
-        """Drop the tasks that have not begun, and wait for the one that has."""
+        """Drop the tasks that have not begun, and wait for the one that has, even if cancelled."""
         with self._changed:
             self._closing = True
             self._queues.clear()
             self._changed.notify()
-        await in_thread(self._thread.join)
+        await outlast(self._stopped)
+        self._thread.join()
 
     def _serve(self) -> None:
-        while self._serve_one():
-            pass
+        with suppress(RuntimeError):  # the host closed its loop with the engine open
+            while self._serve_one():
+                pass
+            self._loop.call_soon_threadsafe(self._stopped.set_result, None)
 
     def _serve_one(self) -> bool:
         with self._changed:
@@ -87,9 +91,7 @@ class Worker:
             task = queue.popleft()
             if queue:
                 self._queues[key] = queue
-        digests = _attempt(task)
-        with suppress(RuntimeError):  # the host closed its loop with the engine open
-            self._loop.call_soon_threadsafe(self._report, task, digests)
+        self._loop.call_soon_threadsafe(self._report, task, _attempt(task))
         return True
 
     def _report(self, task: Task, digests: Digests | None) -> None:
