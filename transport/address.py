@@ -83,6 +83,8 @@ Address: TypeAlias = Ipc | Tcp
 
 def parse(text: str) -> Address:
     """Raises ValueError with the cause."""
+    if isinstance(text, str) and not text.startswith("ipc://") and ("@" in text or "?" in text):  # so don't repeat it
+        raise ValueError("an address holds no credentials or query; pass `secret` instead")
     if not isinstance(text, str) or not text.startswith(("ipc://", "tcp://")) or "\0" in text:
         raise ValueError(f"an address is 'ipc://PATH' or 'tcp://HOST:PORT', not {text!r}")
     if text.startswith("ipc://"):
@@ -92,21 +94,21 @@ def parse(text: str) -> Address:
         return Ipc(path)
     try:
         parts = urlsplit(text.removesuffix("*") + "0" if text.endswith(":*") else text)
-        if parts.username is not None:
-            raise ValueError("a tcp:// address holds no credentials; pass `secret` instead")
-        if not parts.hostname or parts.port is None or parts.path or parts.query or parts.fragment:
+        if not parts.hostname or parts.port is None or parts.path or parts.fragment:
             raise ValueError(f"a tcp:// address is 'tcp://HOST:PORT', with an IPv6 host in brackets, not {text!r}")
     except ValueError as error:
         raise ValueError(f"bad address: {error}") from None
     return Tcp("0.0.0.0" if parts.hostname == "*" else parts.hostname, parts.port)
 
 
+def ipc_folder() -> Path:
+    folder = Path(tempfile.gettempdir())
+    return folder if len(os.fsencode(folder)) <= MAX_PATH_BYTES - 50 else Path("/tmp")
+
+
 def private_ipc() -> Ipc:
     """A fresh address in the temporary folder. Also clears away the sockets of this user's killed engines."""
-    folder = Path(tempfile.gettempdir())
-    if len(os.fsencode(folder)) > MAX_PATH_BYTES - 50:
-        folder = Path("/tmp")
-    prefix = f"kvferry-{os.getuid()}-"
+    folder, prefix = ipc_folder(), f"kvferry-{os.getuid()}-"
     for path in folder.glob(f"{prefix}*-*.sock*"):
         if not Path("/proc", path.name.removeprefix(prefix).partition("-")[0]).exists():
             with suppress(OSError):
@@ -132,6 +134,8 @@ class Listener:
         try:
             if isinstance(address, Tcp):
                 self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                if address.family == socket.AF_INET6:  # so that [::] takes IPv4 too, whatever the system's default
+                    self.socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
                 self.socket.bind(address)
                 address = Tcp(address.host, self.socket.getsockname()[1])
             elif address.abstract:

@@ -16,6 +16,7 @@ MAX_CALLERS = 256
 """Unproven connections. Another one pushes out the oldest."""
 
 _NONCE_BYTES = _PROOF_BYTES = 32
+_REST_S = 0.1
 
 
 class Door:
@@ -29,12 +30,20 @@ class Door:
         self._callers: dict[asyncio.Task[None], socket.socket] = {}
         self.admitted = 0
         self.refused = 0
-        self._loop.add_reader(listener.socket.fileno(), self._accept)
+        self._resting: asyncio.TimerHandle | None = None
+        self._watch()
+
+    def _watch(self) -> None:
+        self._loop.add_reader(self._listener.socket.fileno(), self._accept)
 
     def _accept(self) -> None:
         try:
             sock, _ = self._listener.socket.accept()
-        except OSError:
+        except (BlockingIOError, ConnectionError):
+            return
+        except OSError:  # out of descriptors: the caller stays in the backlog, and would keep the loop spinning
+            self._loop.remove_reader(self._listener.socket.fileno())
+            self._resting = self._loop.call_later(_REST_S, self._watch)
             return
         sock.setblocking(False)
         if len(self._callers) >= MAX_CALLERS:
@@ -57,6 +66,8 @@ class Door:
             self.refused += 1
 
     async def close(self) -> None:
+        if self._resting is not None:
+            self._resting.cancel()
         self._loop.remove_reader(self._listener.socket.fileno())
         self._listener.close()
         for task in self._callers:

@@ -8,14 +8,32 @@ import hmac
 import zmq
 from zmq.utils import z85
 
+from kvferry.transport.address import Address, Tcp
+
 ZAP_ADDRESS = "inproc://zeromq.zap.01"
 
 
+def check_secret(secret: object) -> None:
+    if secret is not None and not (isinstance(secret, str | bytes) and secret):
+        raise ValueError("secret must be text or bytes, and not empty")
+
+
+def require_guard(resolved: Address, named: Address, *, guarded: bool) -> None:
+    if isinstance(resolved, Tcp) and not resolved.loopback and not guarded:
+        raise ValueError(
+            f"listening at {named} would let in any machine that reaches it: "
+            "pass the same `secret` on every rank of both sides, or insecure=True on a network that you trust"
+        )
+
+
 class Keys:
-    def __init__(self, secret: bytes) -> None:
+    def __init__(self, secret: str | bytes) -> None:
         """Takes some tens of milliseconds, on purpose: it slows the guessing of a weak secret."""
-        seed = hashlib.scrypt(secret, salt=b"kvferry curve 1", n=1 << 14, r=8, p=1, dklen=64)
-        self._server, self._client = z85.encode(seed[:32]), z85.encode(seed[32:])
+        raw = secret.encode(errors="surrogateescape") if isinstance(secret, str) else secret
+        seed = hashlib.scrypt(raw, salt=b"kvferry curve 1", n=1 << 14, r=8, p=1, dklen=96)
+        self._server, self._client = z85.encode(seed[:32]), z85.encode(seed[32:64])
+        self.token = seed[64:]
+        """For a door that has no control link to hand out a token of its own."""
         self._server_public, self._client_public = zmq.curve_public(self._server), zmq.curve_public(self._client)
 
     def serve(self, sock: zmq.Socket[bytes]) -> None:

@@ -6,7 +6,7 @@ import os
 import socket
 import struct
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from queue import SimpleQueue
 from typing import Self
@@ -62,51 +62,57 @@ class TcpServer:
 
 
 class TcpReader:
+    """A `plane.Reader`, with a thread for each socket."""
+
     def __init__(self, sockets: list[socket.socket], staging: SharedMemory) -> None:
         self._sockets = sockets
         self._staging = staging.array.data
-        self._idle: SimpleQueue[socket.socket] = SimpleQueue()
-        self._threads = ThreadPoolExecutor(len(sockets), "kvferry-tcp")
+        self._reads: SimpleQueue[tuple[int, memoryview, Future[None]] | None] = SimpleQueue()
         for sock in sockets:
             _tune(sock)
-            self._idle.put(sock)
+        for sock in sockets:
+            threading.Thread(target=self._serve, args=(sock,), name="kvferry-tcp", daemon=True).start()
 
     @classmethod
     async def connect(cls, address: Tcp, token: bytes, staging: SharedMemory) -> Self:
         with ExitStack() as stack:
-            sockets = [stack.enter_context(await knock(address, token)) for _ in range(STREAMS)]
-            for sock in sockets:
-                await read_exactly(sock, 1)
+            try:
+                sockets = [stack.enter_context(await knock(address, token)) for _ in range(STREAMS)]
+                for sock in sockets:
+                    await read_exactly(sock, 1)
+            except OSError as error:
+                raise OSError(f"its data port at {address} is out of reach: {error}") from None
             reader = cls(sockets, staging)
             stack.pop_all()
         return reader
 
     def read(self, offset: int, size_bytes: int, into: int) -> Future[None]:
-        return self._threads.submit(self._read, offset, self._staging[into : into + size_bytes])
-
-    def _read(self, offset: int, target: memoryview) -> None:
-        sock = self._idle.get()
-        try:
-            sock.sendall(_REQUEST.pack(offset, len(target)))
-            _fill(sock, target)
-        except OSError:
-            _shut(sock)  # its stream is out of step
-            raise
-        finally:
-            self._idle.put(sock)
+        future: Future[None] = Future()
+        if self._sockets:
+            self._reads.put((offset, self._staging[into : into + size_bytes], future))
+        else:
+            future.set_exception(ConnectionError("the link is closed"))
+        return future
 
     def close(self) -> None:
-        for sock in self._sockets:
-            _shut(sock)
-        self._threads.submit(self._release)
-        self._threads.shutdown(wait=False)
-
-    def _release(self) -> None:
-        """Runs after every read has begun, and closes each socket once its thread has let go of it."""
-        sockets = [self._idle.get() for _ in self._sockets]
+        sockets, self._sockets = self._sockets, []
         for sock in sockets:
-            sock.close()
-            self._idle.put(sock)
+            _shut(sock)
+        for _ in sockets:  # only now may a thread close its socket
+            self._reads.put(None)
+
+    def _serve(self, sock: socket.socket) -> None:
+        with sock:
+            for offset, target, future in iter(self._reads.get, None):
+                if future.set_running_or_notify_cancel():
+                    try:
+                        sock.sendall(_REQUEST.pack(offset, len(target)))
+                        _fill(sock, target)
+                    except OSError as error:
+                        _shut(sock)  # its stream is out of step
+                        future.set_exception(error.with_traceback(None))
+                    else:
+                        future.set_result(None)
 
 
 def _tune(sock: socket.socket) -> None:

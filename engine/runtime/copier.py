@@ -45,7 +45,7 @@ class Copier:
     def __init__(self, pool: KVPool, kernels: Kernels, device: Device, *, readback: bool) -> None:
         self._pool = Mapped(pool.geometry)
         self._kernels = kernels
-        self._device = device
+        self.device = device
         self._readback = readback
         self._packed = lru_cache(_CACHED_TABLES)(_packed)
 
@@ -90,12 +90,12 @@ class Copier:
 
     def _run(self, after: Sequence[Any], work: Callable[[], Digests]) -> Digests:
         results: list[Digests] = []
-        self._device.wait(self._device.submit(after, lambda: results.append(work())))
+        self.device.wait(self.device.submit(after, lambda: results.append(work())))
         return results[0].copy()
 
     def _near(self, staged: Staged) -> Staged:
         """The same place if the kernels can address it, or else the device's bounce buffer."""
-        bounce = self._device.bounce
+        bounce = self.device.bounce
         return staged if bounce is None or staged.region.tensor.is_cuda else Staged(bounce, 0)
 
     def _pages(self, job: Job) -> Pages:

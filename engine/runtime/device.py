@@ -23,7 +23,16 @@ class Region:
     def shared(cls, memory: SharedMemory) -> Self:
         # torch has no read-only tensors, and warns of a read-only buffer. A peer's memory is only ever read.
         raw = (ctypes.c_uint8 * memory.size_bytes).from_address(memory.address)
-        return cls(torch.frombuffer(raw, dtype=torch.uint8), memory)
+        with torch.inference_mode(False):  # or the copying thread, which is outside that mode, could not write to it
+            return cls(torch.frombuffer(raw, dtype=torch.uint8), memory)
+
+    @classmethod
+    def on_gpu(cls, size_bytes: int, device: torch.device) -> Self:
+        with torch.inference_mode(False):
+            tensor = torch.empty(size_bytes, dtype=torch.uint8, device=device)
+        # torch may hand out memory that work queued on this stream still uses, and this is for another stream.
+        torch.cuda.current_stream(device).synchronize()
+        return cls(tensor)
 
 
 class Device:
@@ -37,6 +46,10 @@ class Device:
     def mark(self) -> Any:
         """An event that follows what the calling thread has queued so far. None if nothing can be pending."""
         return None
+
+    def reached(self, mark: Any) -> bool:
+        """Whether the work before a mark has completed. Does not block."""
+        return True
 
     def submit(self, after: Sequence[Any], work: Callable[[], None]) -> Any:
         """Queue work behind these marks, and return its completion event."""
@@ -59,10 +72,13 @@ class CudaDevice(Device):
         self._device = device
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         self._pinned: list[SharedMemory] = []
-        self.bounce = Region(torch.empty(slot_bytes, dtype=torch.uint8, device=device))
+        self.bounce = Region.on_gpu(slot_bytes, device)
 
     def mark(self) -> Any:
         return torch.cuda.current_stream(self._device).record_event()
+
+    def reached(self, mark: Any) -> bool:
+        return bool(mark.query())
 
     def submit(self, after: Sequence[Any], work: Callable[[], None]) -> Any:
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):

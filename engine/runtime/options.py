@@ -13,6 +13,7 @@ from kvferry.engine.protocol.limits import CHUNK_BYTES
 from kvferry.engine.runtime.group import RankGroup
 from kvferry.transport.address import Address, Tcp, parse, private_ipc
 from kvferry.transport.faults import FaultPlan
+from kvferry.transport.security import check_secret, require_guard
 
 Transport = Literal["auto", "shm", "tcp", "nixl"]
 KernelChoice = Literal["auto", "cpu", "triton"]
@@ -72,11 +73,18 @@ class Options:
         require_int("data_port", self.data_port, 0)
         if self.data_port > 65535:
             raise ValueError(f"data_port must be at most 65535, not {self.data_port}")
-        if self.secret is not None and not (isinstance(self.secret, str | bytes) and self.secret):
-            raise ValueError("secret must be text or bytes, and not empty")
+        check_secret(self.secret)
         if self.listen is not None:
             parse(self.listen)
-        self._advertised()
+        if self.group is not None and self.group.rank == 0:
+            self.group.leader_listens(self.listen)
+        if isinstance(advertised := self._advertised(), Tcp) and advertised.wildcard:
+            raise ValueError(f"advertise must name a host that peers can dial, not {advertised.host}")
+
+    @property
+    def guarded(self) -> bool:
+        """Whether the engine may listen beyond loopback."""
+        return self.secret is not None or self.insecure
 
     @property
     def offer_lease_s(self) -> float:
@@ -97,10 +105,8 @@ class Options:
         follows = self.group is not None and self.group.rank > 0
         near = leader.local_host() if follows and isinstance(leader, Tcp) and not self.advertise else None
         named: Address
-        if isinstance(leader, Tcp) and isinstance(listen, Tcp) and not follows:
-            named = Tcp(listen.host, listen.port or leader.port)
-        elif leader is not None and not follows:
-            named = leader
+        if self.group is not None and not follows:
+            named = self.group.leader_listens(self.listen)
         elif listen is not None:
             named = listen
         elif isinstance(leader, Tcp):
@@ -108,14 +114,12 @@ class Options:
         else:
             named = Tcp("127.0.0.1", 0) if self.transport == "tcp" else private_ipc()
         if not isinstance(named, Tcp):
+            if isinstance(advertised := self._advertised(), Tcp) and not advertised.port:
+                raise ValueError(f"advertising {advertised.host} needs a tcp:// address in `listen` or `leader`")
             data = Tcp("127.0.0.1", self.data_port) if self.transport == "tcp" else None
-            return Locations(named, data, self._advertised() or named)
+            return Locations(named, data, advertised or named)
         control = named.resolve()
-        if not control.loopback and self.secret is None and not self.insecure:
-            raise ValueError(
-                f"listening at {named} would let any machine that reaches it read the cache: "
-                "pass the same `secret` to every engine, or insecure=True on a network that you trust"
-            )
+        require_guard(control, named, guarded=self.guarded)
         public = Tcp(near or socket.gethostname(), 0) if control.wildcard else named
         data = Tcp(control.host, self.data_port) if self.transport in ("auto", "tcp") else None
         return Locations(control, data, self._advertised() or public)

@@ -7,9 +7,7 @@ import os
 import secrets
 from contextlib import AsyncExitStack
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
-
-import torch
+from typing import NamedTuple
 
 from kvferry.engine.layout.geometry import Geometry, Place
 from kvferry.engine.layout.pool import KVPool
@@ -22,12 +20,10 @@ from kvferry.transport import codec, shm
 from kvferry.transport.address import MAX_PATH_BYTES, Address, Ipc, Listener, Tcp, parse
 from kvferry.transport.door import HANDSHAKE_S, Door
 from kvferry.transport.memory import SharedMemory
+from kvferry.transport.nixl import NixlPlane
 from kvferry.transport.plane import Reader
 from kvferry.transport.tcp import TcpReader, TcpServer
 from kvferry.transport.threads import in_thread
-
-if TYPE_CHECKING:
-    from kvferry.transport.nixl import NixlPlane
 
 _BESIDE = ".fd"
 _ABSTRACT = "@kvferry-"
@@ -74,23 +70,24 @@ class Planes:
     def _staging(self, slot_bytes: int, name: str, *, needed: bool) -> Region:
         size_bytes = limits.STAGING_CHUNKS * slot_bytes
         if self._transport == "nixl" and self._pool.device.type == "cuda":
-            return Region(torch.empty(size_bytes, dtype=torch.uint8, device=self._pool.device))
+            return Region.on_gpu(size_bytes, self._pool.device)
         memory = SharedMemory.create(size_bytes, f"kvferry-staging-{name}")
         if needed and self._pool.nbytes >= _WARM_POOL_BYTES:
             memory.commit(round(limits.WINDOW_CHUNKS + 0.5) * slot_bytes)
         self._device.pin(memory)
         return Region.shared(memory)
 
-    async def open(self, stack: AsyncExitStack, control: Address, data: Tcp | None) -> bytes:
-        """Start serving until the stack closes, and return what a receiver needs to know."""
+    async def open(self, stack: AsyncExitStack, control: Address, data: Tcp | None, *, guarded: bool = False) -> bytes:
+        """Start serving until the stack closes, and return what a receiver needs to know.
+
+        Unless the engine is `guarded`, by a secret or by its user's word, NIXL stays on loopback.
+        """
         token, staging = secrets.token_bytes(32), self.outbound.memory
         access = Access(token, None, (), None, None)
         if self._transport == "nixl":
-            from kvferry.transport.nixl import NixlPlane
-
-            self._nixl = await in_thread(partial(NixlPlane, self.outbound.tensor, self.inbound.tensor))
+            self._nixl = NixlPlane(self.outbound.tensor, self.inbound.tensor, loopback=not guarded)
             stack.push_async_callback(in_thread, self._nixl.close)
-            return codec.pack(access._replace(nixl=self._nixl.describe()))
+            return codec.pack(access._replace(nixl=await in_thread(self._nixl.describe)))
         assert staging is not None
         if data is not None:
             server, listener = TcpServer(staging), Listener(data)
@@ -132,7 +129,7 @@ class Planes:
         tcp = access.tcp_port is not None and self._transport in ("auto", "tcp")
         async with asyncio.timeout(HANDSHAKE_S):
             if self._nixl is not None and access.nixl is not None:
-                return Inlet("nixl", reader=await in_thread(partial(self._nixl.reader, access.nixl)))
+                return Inlet("nixl", reader=self._nixl.reader(access.nixl))
             if access.shm is not None and self._transport in ("auto", "shm"):
                 try:
                     return self._map(request, access, await shm.attach(_shm_address(access.shm, address), access.token))
