@@ -1,0 +1,106 @@
+"""`kvferry replay`: a production trace through real engines and a prefix cache."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import math
+
+from kvferry.engine.cli import arguments
+from kvferry.engine.cli.errors import UsageError
+from kvferry.engine.cli.output import note, print_json
+
+SILENT_FAULTS = "skip,truncate,duplicate,skip_and_duplicate,misroute,flip_bit,stale"
+MAX_RANKS = 16  # they all run in this process
+
+
+def add_parser(subparsers: arguments.Subparsers) -> None:
+    parser = subparsers.add_parser(
+        "replay",
+        help="replay a trace through engines and a prefix cache, with faults",
+        description="Replay a Mooncake-format trace, in file order and as fast as it goes, through prefill and decode "
+        "engines and a prefix cache. The KV is small and follows from the trace's ids, so every admitted and reused "
+        "block is compared with what it should hold. The status is 1 if any differs.",
+        epilog="example: kvferry replay conversation_trace.jsonl --limit 1000 --fault-rate 1%",
+    )
+    add, count = parser.add_argument, arguments.count
+    add("trace", metavar="TRACE", help="JSON lines with input_length and hash_ids, gzipped or not; - for stdin")
+    add("--limit", type=count, metavar="N", help="replay only the first N requests")
+    add(
+        "--fault-rate", type=rate, default=0.0, metavar="P", help="the share of chunks hit, as 0.01 or 1%% (default: 0)"
+    )
+    add(
+        "--faults",
+        type=arguments.listed(lambda kind: kind.lower().replace("-", "_")),
+        default=SILENT_FAULTS,
+        metavar="KINDS",
+        help=f"the kinds that share that rate: delay, disconnect, or by default {SILENT_FAULTS.replace(',', ', ')}",
+    )
+    add("--seed", type=int, default=0, metavar="N", help="decides which chunks are hit (default: 0)")
+    add("--ranks", "--tp", type=ranks, default=2, metavar="N", help="tensor-parallel ranks of each side (default: 2)")
+    add("--prefill-ranks", type=ranks, metavar="N", help="those of the prefill side, if they differ")
+    add("--pool-tokens", type=count, metavar="N", help="the decode pool's size (default: enough never to evict)")
+    add("--block-tokens", type=count, default=512, metavar="N", help="the tokens of one id and block (default: 512)")
+    add("--chunk-tokens", type=count, default=4096, metavar="N", help="a head's tokens in one chunk (default: 4096)")
+    add("--max-repairs", type=int, default=2, metavar="N", help="repairs before decode recomputes (default: 2)")
+    add("--transport", choices=["shm", "tcp"], default="shm", help="how the bytes travel (default: shm)")
+    arguments.add_json(parser)
+    parser.set_defaults(run=run)
+
+
+def rate(text: str) -> float:
+    try:
+        value = float(text.strip().removesuffix("%")) / (100 if text.strip().endswith("%") else 1)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value <= 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a share from 0 to 1, such as 0.01 or 1%")
+    return value
+
+
+def ranks(text: str) -> int:
+    if (value := arguments.count(text)) > MAX_RANKS:
+        raise argparse.ArgumentTypeError(f"a side has at most {MAX_RANKS} ranks here, since they share one process")
+    return value
+
+
+def run(args: argparse.Namespace) -> int:
+    from kvferry.engine.cli.replay.trace import read_trace
+    from kvferry.transport.faults import KINDS
+
+    if unknown := [kind for kind in args.faults if kind not in KINDS]:
+        raise UsageError(f"--faults takes {', '.join(KINDS)}, not {unknown[0]!r}")
+    if args.max_repairs < 0:
+        raise UsageError(f"--max-repairs can't be {args.max_repairs}")
+    trace = read_trace(args.trace, args.block_tokens, args.limit)
+    blocks = trace.roomy_blocks if args.pool_tokens is None else args.pool_tokens // args.block_tokens
+    if blocks < trace.longest_blocks:
+        raise UsageError(
+            f"--pool-tokens must be at least {trace.longest_blocks * args.block_tokens:,}, for the longest prompt"
+        )
+
+    import uvloop
+
+    from kvferry.engine.cli.replay.player import replay
+    from kvferry.engine.cli.replay.ranks import Settings
+    from kvferry.engine.cli.replay.tally import describe
+
+    logging.getLogger("kvferry").addHandler(logging.NullHandler())  # the summary counts the negative verdicts
+    settings = Settings(
+        prefill_ranks=args.prefill_ranks or args.ranks,
+        decode_ranks=args.ranks,
+        pool_blocks=blocks,
+        chunk_tokens=args.chunk_tokens,
+        transport=args.transport,
+        max_repairs=args.max_repairs,
+        chances=dict.fromkeys(args.faults, args.fault_rate / len(args.faults)),
+        seed=args.seed,
+    )
+    result = uvloop.run(replay(trace, settings))
+    if args.json:
+        print_json(result)
+    else:
+        print(describe(result))
+    if wrong := result["wrong_blocks_admitted"] + result["wrong_blocks_reused"]:
+        note(f"kvferry: error: {wrong:,} checks found a wrong block in the prefix cache")
+    return int(bool(wrong))

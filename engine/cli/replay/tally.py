@@ -1,0 +1,65 @@
+"""What a replay counts, as JSON and as text."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from kvferry.engine.cli.replay.trace import Trace
+
+
+@dataclass
+class Tally:
+    requests: int = 0
+    prompt_tokens: int = 0
+    reused_tokens: int = 0
+    transferred_tokens: int = 0
+    recomputed_tokens: int = 0
+    repairs: int = 0
+    blocks_checked: int = 0
+    wrong_blocks_admitted: int = 0
+    wrong_blocks_reused: int = 0
+    damaged_blocks_without_gate: int = 0
+    poisoned_requests_without_gate: int = 0
+    faults: Counter[str] = field(default_factory=Counter)
+    refusals: Counter[str] = field(default_factory=Counter)
+    latencies_s: list[float] = field(default_factory=list)
+
+    def summary(self, trace: Trace) -> dict[str, Any]:
+        counts = {name: value for name, value in vars(self).items() if isinstance(value, int)}
+        percentiles = np.percentile(self.latencies_s, [50, 90, 99, 100]) * 1e3
+        return counts | {
+            "hit_rate": self.reused_tokens / self.prompt_tokens,
+            "trace_reusable_tokens": trace.reusable_tokens,
+            "trace_hit_rate": trace.reusable_tokens / self.prompt_tokens,
+            "trace_repeated_id_rate": trace.repeated_ids / sum(len(request.prefixes) for request in trace.requests),
+            "faults_injected": self.faults.total(),
+            "faults": dict(sorted(self.faults.items())),
+            "refusals": dict(sorted(self.refusals.items())),
+            "latency_ms": dict(zip(("p50", "p90", "p99", "max"), percentiles.round(3).tolist(), strict=True)),
+        }
+
+
+def describe(result: dict[str, Any]) -> str:
+    def listed(counts: dict[str, int]) -> str:
+        return f"{sum(counts.values()):,}" + (
+            f" ({', '.join(f'{kind} {count:,}' for kind, count in counts.items())})" if counts else ""
+        )
+
+    lines = {
+        "requests": "{requests:,} in {elapsed_s:,.1f} s, from tp={prefill_ranks} to tp={decode_ranks} over {transport}",
+        "hit rate": "{hit_rate:.2%}: {reused_tokens:,} of {prompt_tokens:,} tokens, in a pool of {pool_tokens:,}",
+        "trace's own": "{trace_hit_rate:.2%} of tokens can be reused; {trace_repeated_id_rate:.2%} of ids are repeats",
+        "latency": ", ".join(f"{name} {value:,.1f} ms" for name, value in result["latency_ms"].items()),
+        "faults": listed(result["faults"]),
+        "repairs": "{repairs:,}",
+        "refused": listed(result["refusals"]) + ", so {recomputed_tokens:,} tokens were recomputed",
+        "with the gate": "{wrong_blocks_admitted:,} wrong blocks admitted and {wrong_blocks_reused:,} reused, "
+        "of {blocks_checked:,} checked",
+        "without it": "{damaged_blocks_without_gate:,} damaged blocks cached, "
+        "and read by {poisoned_requests_without_gate:,} later requests",
+    }
+    return "\n".join(f"{title:15}{text.format_map(result)}" for title, text in lines.items())
