@@ -36,18 +36,21 @@ class Reporter:
     def __init__(self) -> None:
         self.observers: list[Callable[[Report], None]] = []
         self._verdicts: dict[Role, Counter[str]] = {role: Counter() for role in Role}
-        self._tokens: Counter[str] = Counter()
+        self._repairs = dict.fromkeys(Role, 0)
+        self._tokens_admitted = self._tokens_refused = 0
 
     def finished(self, finish: Finish, peer: str, verdict: Verdict, lacked: range) -> None:
         """`lacked` is the tokens that a receive set out to fetch."""
         role, transfer_id = finish.key
         self._verdicts[role]["verified" if verdict.reason is None else verdict.reason.value] += 1
         admitted = max(0, min(verdict.verified_tokens, lacked.stop) - lacked.start)
-        self._tokens["tokens_admitted"] += admitted
-        self._tokens["tokens_refused"] += len(lacked) - admitted
+        self._tokens_admitted += admitted
+        self._tokens_refused += len(lacked) - admitted
+        self._repairs[role] += verdict.repairs
         if not verdict.verified:  # %r, because some of the text is a peer's
             level = logging.INFO if verdict.reason in _ROUTINE else logging.WARNING
-            log.log(level, "%s %r: %r", role.value, transfer_id, str(verdict))
+            if log.isEnabledFor(level):
+                log.log(level, "%s %r: %r%s", role.value, transfer_id, str(verdict), peer and f" (peer {peer!r})")
         if self.observers:
             phases = tuple((state.value, start, end) for (state, start), (_, end) in pairwise(finish.history))
             report = Report(role.value, transfer_id, peer, verdict, finish.size_bytes, phases)
@@ -58,11 +61,10 @@ class Reporter:
                     log.exception("an observer failed")
 
     def stats(self, shell: Shell, pending: int) -> dict[str, Any]:
+        """Safe from any thread: whatever the loop may change is copied in one step before it is walked."""
         node, inflow = shell.node, shell.mover.inflow
-        sources = node.sources.by_link
-        peers = {
-            sources[link][0].address: inlet.plane for link, inlet in list(inflow.inlets.items()) if link in sources
-        }
+        sources, inlets = node.sources.by_link.copy(), inflow.inlets.copy()
+        peers = {sources[link][0].address: inlet.plane for link, inlet in inlets.items() if link in sources}
         planes = shell.planes.served() | shell.planes.attached
         counters = dict.fromkeys(_COUNTERS, 0) | dict(node.context.counters)
         counters["frames_dropped"] += shell.board.frames_dropped
@@ -73,8 +75,9 @@ class Reporter:
             "pending": pending,
             "sends": dict(self._verdicts[Role.SEND]),
             "receives": dict(self._verdicts[Role.RECEIVE]),
-            "tokens_admitted": self._tokens["tokens_admitted"],
-            "tokens_refused": self._tokens["tokens_refused"],
+            "verdict_repairs": {role.value: repairs for role, repairs in self._repairs.items()},
+            "tokens_admitted": self._tokens_admitted,
+            "tokens_refused": self._tokens_refused,
             "faults_injected": 0 if shell.injector is None else shell.injector.count,
             "connections_refused": shell.planes.refused(),
             "staging_bytes": node.serving.outflow.staging.size_bytes + inflow.arena.size_bytes,

@@ -10,7 +10,7 @@ from dataclasses import asdict
 from typing import Any, Self
 
 from kvferry.engine.cli.errors import CommandError
-from kvferry.engine.cli.measure import rank
+from kvferry.engine.cli.measure import rank, recompute
 from kvferry.engine.cli.measure.case import Case, Result
 from kvferry.engine.cli.measure.models import Model
 from kvferry.engine.cli.worker import Worker
@@ -26,17 +26,20 @@ class Crew:
     def __init__(self) -> None:
         self._stack = ExitStack()
         self._ranks: list[Worker] = []
+        self._loaded: dict[tuple[str, str], Worker] = {}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *failure: Any) -> None:
-        self._ranks = []
+        self._ranks, self._loaded = [], {}
         self._stack.__exit__(*failure)
 
     def measure(self, case: Case, model: Model, repeats: int, *, kernels: str = "auto") -> Result:
         """A failure is returned as the result's error, and the next case gets fresh processes."""
         try:
+            if case.kind == "recompute":
+                return self._recompute(case, model, repeats)
             return self._transfer(case, model, repeats, kernels)
         except CommandError as error:
             self.__exit__(type(error), error, None)
@@ -58,7 +61,18 @@ class Crew:
         idle_rss_bytes = sum(_ask(ranks, "idle")) // len(ranks)
         return Result.timed(case, times_s, memcpy_s, moved_bytes=moved_bytes[-1], idle_rss_bytes=idle_rss_bytes)
 
+    def _recompute(self, case: Case, model: Model, repeats: int) -> Result:
+        if (key := (model.name, case.device)) not in self._loaded:
+            self.__exit__(None, None, None)  # weights are large: hold one model, and nothing beside it
+            worker = Worker(recompute.serve, model.weights, model.dtype, case.device, name="model")
+            self._loaded[key] = self._stack.enter_context(worker)
+        self._loaded[key].send([case.tokens, repeats])
+        times_s, idle_rss_bytes = self._loaded[key].receive()
+        return Result.timed(case, times_s, idle_rss_bytes=idle_rss_bytes)
+
     def _hire(self, count: int) -> list[Worker]:
+        if self._loaded:
+            self.__exit__(None, None, None)
         while len(self._ranks) < count:
             self._ranks.append(self._stack.enter_context(Worker(rank.serve, name=f"worker {len(self._ranks)}")))
         return self._ranks[:count]

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,19 +13,34 @@ import torch
 
 from kvferry.engine.cli.errors import UsageError
 from kvferry.engine.cli.measure.case import Case
-from kvferry.engine.layout.hf.fields import Fields
+from kvferry.engine.cli.measure.table import Profile
+from kvferry.engine.layout.hf.fields import Fields, as_dtype
 from kvferry.engine.layout.hf.reader import read_layout
 from kvferry.engine.layout.shard import Shard
-from kvferry.engine.layout.spec import CacheSpec
+from kvferry.engine.layout.spec import CacheSpec, dtype_name
 
 
 class Model(NamedTuple):
     name: str
     spec: CacheSpec
     layers: int
+    config: Mapping[str, Any]
+    """Empty for a saved spec."""
     weights: str | None = None
-    """What transformers loads to recompute a prompt."""
+    """What transformers loads, in `dtype`, to recompute a prompt."""
     dtype: str | None = None
+
+    def profile(self) -> Profile:
+        spec = self.spec
+        rows = [(group, sum(b.row_bytes for b in spec.buffers if b.group == group.name)) for group in spec.groups]
+        recomputed = json.dumps([self.config, self.dtype], sort_keys=True).encode()
+        return Profile(
+            spec.fingerprint,
+            spec.bytes_per_token,
+            sum(row_bytes for group, row_bytes in rows if group.kind == "state"),
+            [[group.tokens, row_bytes] for group, row_bytes in rows if group.kind == "window"],
+            None if self.weights is None else hashlib.sha256(recomputed).hexdigest(),
+        )
 
     def shards(self, case: Case) -> tuple[list[Shard], list[Shard]]:
         """The prefill ranks and the decode ranks."""
@@ -47,15 +65,33 @@ def from_file(path: str, dtype: str | None, kv_dtype: str | None) -> Model:
         spec = CacheSpec.from_dict(data)
     except (ValueError, OSError) as error:
         raise UsageError(str(error) if place.name in str(error) else f"{path}: {error}") from None
-    return Model(spec.model, spec, spec.layers)
+    return Model(spec.model, spec, spec.layers, {})
 
 
-def from_config(name: str, config: Any, dtype: str | None, kv_dtype: str | None) -> Model:
+def from_config(name: str, config: Mapping[str, Any], dtype: str | None, kv_dtype: str | None) -> Model:
     try:
         layout = read_layout(config, dtype, kv_dtype)
     except ValueError as error:
         raise UsageError(f"{name}: {error}") from None
-    return Model(name, CacheSpec(name, layout.buffers, layout.groups), layout.layers)
+    return Model(name, CacheSpec(name, layout.buffers, layout.groups), layout.layers, config)
+
+
+def gather(configs: Sequence[str], prefills: Sequence[str], dtype: str | None, kv_dtype: str | None) -> list[Model]:
+    """Each of `prefills` joins the config that describes it, or else is one more model."""
+    models = [from_file(path, dtype, kv_dtype) for path in configs]
+    for weights in dict.fromkeys(prefills):
+        loaded = _with_weights(weights, dtype, kv_dtype)
+        match = next((n for n, model in enumerate(models) if not model.weights and _describes(model, loaded)), None)
+        if match is None:
+            models.append(loaded)
+        else:
+            models[match] = loaded._replace(name=models[match].name, spec=models[match].spec)
+    by_name: dict[str, Model] = {}
+    for model in models:
+        known = by_name.setdefault(model.name, model)
+        if known.spec != model.spec or (model.weights and known is not model):
+            raise UsageError(f"two different models are named {model.name!r}: rename one's file or folder")
+    return list(by_name.values())
 
 
 def check(models: Iterable[Model], cases: Iterable[Case]) -> None:
@@ -71,3 +107,33 @@ def _name(place: Path) -> str:
     if place.is_dir():
         return place.resolve().name
     return (place.parent.resolve().name or place.stem) if place.name == "config.json" else place.stem
+
+
+def _with_weights(weights: str, dtype: str | None, kv_dtype: str | None) -> Model:
+    if find_spec("transformers") is None:
+        raise UsageError("--prefill needs transformers: pip install 'transformers>=5.27,<6' (kvferry's `demo` extra)")
+    if (folder := Path(weights).expanduser()).is_dir():
+        weights, model = str(folder), from_file(weights, dtype, kv_dtype)
+    elif folder.exists():
+        raise UsageError(f"--prefill takes a folder with a model's weights, or a hub name, and {weights} is a file")
+    else:
+        from huggingface_hub import hf_hub_download
+
+        try:
+            config = Fields.load(hf_hub_download(weights, "config.json")).values
+        except Exception as error:  # the hub and its HTTP client share no narrower class
+            cause = (str(error).strip() or repr(error)).splitlines()[0]
+            raise UsageError(f"--prefill {weights} is not a folder, and the hub does not give it: {cause}") from None
+        model = from_config(weights.rpartition("/")[2], config, dtype, kv_dtype)
+    fields = Fields(model.config)
+    named = fields.section("text_config").dtype("dtype", "torch_dtype") or fields.dtype("dtype", "torch_dtype")
+    chosen = named if dtype in (None, "auto") else as_dtype("dtype", dtype)
+    return model._replace(weights=weights, dtype=dtype_name(chosen or torch.bfloat16))
+
+
+def _describes(model: Model, loaded: Model) -> bool:
+    """Equal caches are not enough: Mistral and Mixtral share one, and differ in what a prefill costs."""
+    ours, theirs = model.config, loaded.config
+    sizes = [name for name, value in ours.items() if name == "model_type" or type(value) is int]
+    alike = all(theirs.get(name, ours[name]) == ours[name] for name in sizes if not name.endswith("_token_id"))
+    return alike and (model.spec.buffers, model.spec.groups) == (loaded.spec.buffers, loaded.spec.groups)

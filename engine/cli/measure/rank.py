@@ -135,8 +135,12 @@ class Rank:
         del self._engine, self._pages, self._copied[:]
 
     async def idle(self) -> int:
-        """Return what can be returned, and tell this process's resident bytes."""
-        gc.collect()
-        if torch.cuda.is_available():
-            torch.cuda.empty_cache()
-        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        return idle_rss_bytes()
+
+
+def idle_rss_bytes() -> int:
+    """Free what can be freed, and tell this process's resident memory."""
+    gc.collect()
+    if torch.cuda.is_available():
+        torch.cuda.empty_cache()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")

@@ -1,0 +1,121 @@
+"""`kvferry collect`: time a sweep of cases into a table, and finish whatever an earlier run left undone."""
+
+from __future__ import annotations
+
+import argparse
+from itertools import product
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kvferry.engine.cli import arguments
+from kvferry.engine.cli.errors import UsageError
+from kvferry.engine.cli.measure import flags
+from kvferry.engine.cli.measure.case import Case, Result
+from kvferry.engine.cli.output import format_bytes, format_table, note, print_json, progress
+
+if TYPE_CHECKING:
+    from kvferry.engine.cli.measure.models import Model
+    from kvferry.engine.cli.measure.table import Table
+
+
+def add_parser(subparsers: arguments.Subparsers) -> None:
+    parser = subparsers.add_parser(
+        "collect",
+        help="time models, lengths and transports into a table",
+        description="Time every combination of model, transport, parallel set-up and length, as `bench` does, into "
+        "DIR/table.csv. Each case is saved as it ends. Run it again to finish what is missing or failed, or to add "
+        "cases. The status is 1 if a case failed.",
+        epilog="example: kvferry collect config.json --tokens 256,1k,4k --transport shm,tcp --out timings",
+    )
+    add = parser.add_argument
+    add("configs", nargs="*", metavar="CONFIG", help="a model's config.json or its folder, or a saved spec")
+    add("--out", type=Path, required=True, metavar="DIR", help="the folder of the table and its manifest")
+    lengths, planes = arguments.listed(arguments.count), arguments.listed(flags.transport)
+    add("--tokens", type=lengths, action="extend", metavar="N,N", help="prompt lengths (default: 256,1024,4096)")
+    add("--transport", type=planes, action="extend", metavar="NAME,NAME", help="of shm, tcp and nixl (default: shm)")
+    add("--parallel", type=flags.sides, action="append", metavar="SETUP", help=f"{flags.PARALLEL_HELP}; repeatable")
+    add(
+        "--prefill",
+        action="append",
+        default=[],
+        metavar="MODEL",
+        help="also time recomputing the prompt with this transformers model, a folder or a hub name; repeatable",
+    )
+    flags.add_settings(parser)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    if not args.configs and not args.prefill:
+        raise UsageError("name a model: give a CONFIG, or --prefill MODEL")
+    from kvferry.engine.cli.measure import models
+    from kvferry.engine.cli.measure.crew import Crew
+    from kvferry.engine.cli.measure.publish import sole_writer
+    from kvferry.engine.cli.measure.table import MANIFEST, TABLE
+
+    folder = args.out.expanduser()
+    by_name = {model.name: model for model in models.gather(args.configs, args.prefill, args.dtype, args.kv_dtype)}
+    cases = _cases(args, list(by_name.values()))
+    models.check(by_name.values(), cases)
+    with sole_writer(folder), Crew() as crew:
+        table = _resume(folder, list(by_name.values()), cases)
+        missing = [case for case in cases if case not in table.results or table.results[case].error is not None]
+        if kept := len(cases) - len(missing):
+            note(f"{kept} of these {len(cases)} cases are in the table already")
+        with progress(missing, unit="case") as bar:
+            for case in bar:
+                bar.set_description_str(str(case))
+                table.results[case] = result = crew.measure(case, by_name[case.model], args.repeats)
+                if result.error is not None:
+                    note(f"failed: {case}: {result.error}")
+                table.save(folder)
+    results = [table.results[case] for case in cases]
+    failed = sum(result.error is not None for result in results)
+    counts = {"measured": len(missing) - failed, "kept": kept, "failed": failed}
+    if args.json:
+        paths = {"table": str(folder / TABLE), "manifest": str(folder / MANIFEST)}
+        print_json({**paths, **counts, "rows": [result.row() for result in results]})
+    else:
+        print(format_table(["model", "set-up", "tokens", "size", "median", "fastest", "slowest"], map(_line, results)))
+        print(f"\n{folder / TABLE}: {', '.join(f'{count} {what}' for what, count in counts.items())}")
+    return 1 if failed else 0
+
+
+def _cases(args: argparse.Namespace, models: list[Model]) -> list[Case]:
+    lengths = sorted(args.tokens or [256, 1024, 4096])
+    setups = product(models, args.transport or ["shm"], args.parallel or [flags.sides("tp=1")], lengths)
+    transfers = [flags.transfer_case(args, model.name, tokens, plane, sides) for model, plane, sides, tokens in setups]
+    recomputes = [Case("recompute", model.name, n, args.device) for model in models if model.weights for n in lengths]
+    return list(dict.fromkeys(transfers + recomputes))
+
+
+def _resume(folder: Path, models: list[Model], cases: list[Case]) -> Table:
+    """The folder's table with these cases added, unless their timings would not belong beside its own."""
+    from kvferry.engine.cli.measure import runtime
+    from kvferry.engine.cli.measure.table import Table
+
+    now = runtime.describe(gpus=any(case.device != "cpu" for case in cases))
+    table = Table.load(folder) or Table(now)
+    if changes := runtime.differences(table.runtime, now):
+        raise UsageError(f"{folder} has timings from another runtime ({'; '.join(changes)}): give --out another folder")
+    table.runtime |= now
+    timed = {(case.model, case.kind) for case, result in table.results.items() if result.error is None}
+    for model in models:
+        new = model.profile()
+        old = table.models.get(model.name, new)
+        new = new._replace(prefill_config=new.prefill_config or old.prefill_config)
+        changed = {"transfer": new.fingerprint != old.fingerprint, "recompute": new != old}
+        if any(differs and (model.name, kind) in timed for kind, differs in changed.items()):
+            raise UsageError(
+                f"{folder} has timings of another config or dtype under the name {model.name!r}: "
+                "rename this one's file or folder, or give --out another folder"
+            )
+        table.models[model.name] = new
+    table.cases = list(dict.fromkeys(table.cases + cases))
+    return table
+
+
+def _line(result: Result) -> list[object]:
+    size = None if result.moved_bytes is None else format_bytes(result.moved_bytes)
+    times = [None if ms is None else f"{ms:,.2f} ms" for ms in (result.median_ms, result.min_ms, result.max_ms)]
+    return [result.case.model, result.case.setup + ": failed" * bool(result.error), result.case.tokens, size, *times]

@@ -1,0 +1,116 @@
+"""`kvferry estimate`: what a table says of a length, and whether moving the cache beats recomputing it."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kvferry.engine.cli import arguments
+from kvferry.engine.cli.errors import UsageError
+from kvferry.engine.cli.measure import flags
+from kvferry.engine.cli.output import format_bytes, note, print_json
+
+if TYPE_CHECKING:
+    from kvferry.engine.cli.measure.forecast import Forecast
+    from kvferry.engine.cli.measure.table import Table
+
+
+def add_parser(subparsers: arguments.Subparsers) -> None:
+    parser = subparsers.add_parser(
+        "estimate",
+        help="estimate a transfer's time from a collected table",
+        description="Estimate the transfer time at one length for each set-up in a table of `kvferry collect`. Where "
+        "the table has recompute times, also estimate those, and the length from which the transfer is faster.",
+        epilog="example: kvferry estimate timings --tokens 3000 --transport shm --plot chart.png",
+    )
+    add = parser.add_argument
+    add("folder", type=Path, metavar="DIR", help="the --out folder of `kvferry collect`")
+    add("--tokens", type=arguments.count, required=True, metavar="N", help="the prompt's length")
+    add("--model", metavar="NAME", help="only this model")
+    add("--transport", type=flags.transport, metavar="NAME", help="only this transport")
+    add("--parallel", type=flags.sides, metavar="SETUP", help="only this parallel set-up, such as tp=2 or tp=4/tp=2")
+    add("--device", type=flags.device, help="only this device")
+    add("--block-tokens", type=arguments.count, metavar="N", help="only this block size")
+    add("--wrapped", action=argparse.BooleanOptionalAction, help="only wrapped pools, or only allocated ones")
+    add("--readback", action=argparse.BooleanOptionalAction, help="only with readback, or only without")
+    add("--plot", nargs="?", const="estimate.png", metavar="FILE", help="draw a chart (default: estimate.png)")
+    arguments.add_json(parser)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    from kvferry.engine.cli.measure.table import MANIFEST, TABLE, Table
+
+    folder = args.folder.expanduser()
+    folder = folder.parent if folder.name in (TABLE, MANIFEST) and folder.is_file() else folder
+    if (table := Table.load(folder)) is None:
+        raise UsageError(f"{folder} holds no table: make one with `kvferry collect CONFIG --out {folder}`")
+    chosen, warnings = _choose(table, args), list(_warnings(table))
+    estimates = [forecast.at(args.tokens) for forecast in chosen]
+    for warning in warnings:
+        note(f"warning: {warning}")
+    if args.plot is not None:
+        from kvferry.engine.cli.measure.plot import draw
+
+        draw(chosen, args.tokens, Path(args.plot).expanduser())
+        note(f"drew {args.plot}")
+    if not args.json:
+        print("\n\n".join("\n".join(_text(*pair, args.tokens)) for pair in zip(chosen, estimates, strict=True)))
+        return 0
+    if len(estimates) > 1:
+        note(f"{len(estimates)} set-ups match: see `estimates`, or choose with --model, --transport or --parallel")
+    only = estimates[0] if len(estimates) == 1 else {}
+    print_json({"tokens": args.tokens, **only, "estimates": estimates, "warnings": warnings})
+    return 0
+
+
+def _choose(table: Table, args: argparse.Namespace) -> list[Forecast]:
+    from kvferry.engine.cli.measure.forecast import forecasts
+
+    if not (found := forecasts(table)):
+        raise UsageError(
+            f"no transfer in {args.folder} has a time: mend what its `error` column says, and collect again"
+        )
+    filters = "model", "transport", "device", "block_tokens", "wrapped", "readback"
+    chosen = [
+        forecast
+        for forecast in found
+        if all(getattr(args, name) in (None, getattr(forecast.series, name)) for name in filters)
+        and args.parallel in (None, (forecast.series.prefill, forecast.series.decode))
+    ]
+    if not chosen:
+        listing = "".join(f"\n  {forecast.series.model}: {forecast.series.setup}" for forecast in found)
+        raise UsageError(f"no set-up in {args.folder} matches. It has times for:{listing}")
+    return chosen
+
+
+def _warnings(table: Table) -> Iterator[str]:
+    from kvferry.engine.cli.measure import runtime
+
+    if changes := runtime.differences(table.runtime, runtime.describe(gpus="gpus" in table.runtime)):
+        yield f"the table came from another runtime ({'; '.join(changes)}), so its times may not hold here"
+    failed = sum(result.error is not None for result in table.results.values())
+    for count, what in (failed, "failed"), (len(table.cases) - len(table.results), "did not run"):
+        if count:
+            yield f"{count} of the table's {len(table.cases)} cases {what}; run `kvferry collect` again to finish it"
+
+
+def _text(forecast: Forecast, estimate: dict[str, Any], tokens: int) -> Iterator[str]:
+    from kvferry.engine.cli.measure.curve import LONGEST_TOKENS
+
+    size = format_bytes(estimate["cache_bytes"])
+    yield f"{forecast.series.model}, {tokens:,} tokens ({size}), {forecast.series.setup}"
+    for name, curve in ("transfer", forecast.transfer), ("recompute", forecast.recompute):
+        if curve is not None:
+            span = " to ".join(f"{length:,}" for length in sorted({curve.lengths[0], curve.lengths[-1]}))
+            basis = "interpolated" if curve.covers(tokens) else f"extrapolated from {span} tokens"
+            yield f"  {name:<11} {curve(tokens):,.2f} ms ({'measured' if tokens in curve.lengths else basis})"
+    if forecast.recompute is not None:
+        even = estimate["break_even_tokens"]
+        if even is None:
+            finding = f"none: recomputing is faster up to {LONGEST_TOKENS:,} tokens"
+        else:
+            finding = "the transfer is faster " + ("at every length" if even == 1 else f"from {even:,} tokens")
+        yield f"  break-even  {finding}{' (extrapolated)' * estimate['break_even_extrapolated']}"

@@ -1,0 +1,125 @@
+"""What `kvferry doctor` looks at and tries."""
+
+from __future__ import annotations
+
+import os
+import resource
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import torch
+
+from kvferry.engine.cli.errors import CommandError
+from kvferry.engine.cli.measure import parity, runtime
+from kvferry.engine.cli.measure.case import Case
+from kvferry.engine.cli.measure.crew import Crew
+from kvferry.engine.cli.measure.models import Model
+from kvferry.engine.cli.output import format_bytes
+from kvferry.engine.cli.worker import Worker
+from kvferry.engine.layout.sizing import free_bytes
+from kvferry.engine.layout.spec import CacheSpec
+
+_SPEC = CacheSpec.attention("doctor", layers=1, kv_heads=2, head_dim=64, dtype=torch.bfloat16)
+_TOKENS = 40  # two whole blocks and part of a third
+_PATIENCE_S = 600.0
+
+_NUMBA = "install a numba that supports this NumPy and Python; if its cache is at fault, set NUMBA_CACHE_DIR"
+_TRITON = "install the triton that this torch requires; on a GPU it needs a C compiler, and TRITON_INTERPRET unset"
+_REMEDIES = {
+    "shm": "both sides need one user, memfd_create, Unix sockets and a writable TMPDIR; or use transport='tcp'",
+    "tcp": "bring the loopback interface up, and let this user listen on it",
+    "nixl": "check UCX_TLS and UCX_NET_DEVICES, and raise `ulimit -l`; UCX_LOG_LEVEL=info tells more",
+}
+
+
+class Check(NamedTuple):
+    """A check is skipped when an optional part is absent."""
+
+    name: str
+    status: Literal["ok", "failed", "skipped"]
+    detail: str
+    remedy: str | None = None
+
+
+def versions() -> dict[str, str | None]:
+    facts = runtime.describe(gpus=False)
+    names = "kvferry", *runtime.LIBRARIES, "prometheus-client", "matplotlib"
+    return {name: runtime.version(name) for name in names} | {
+        "nixl": next((facts[name] for name in runtime.NIXL if name in facts), None),
+        "python": facts["python"],
+        "linux": facts["linux"],
+        "cuda": torch.version.cuda,
+    }
+
+
+def devices() -> list[dict[str, str | int]]:
+    """Free memory on the CPU is within the container's limit."""
+    facts = runtime.describe(gpus=False)
+    names = {"cpu": f"{facts['cpu']}, {facts['cores']} cores"} | {
+        gpu: torch.cuda.get_device_name(gpu) for gpu in _gpus()
+    }
+    return [{"device": key, "name": name, "free_bytes": free_bytes(torch.device(key))} for key, name in names.items()]
+
+
+def limits() -> dict[str, int | None]:
+    """None is no limit. A pool in shared memory counts as a file."""
+    kinds = {
+        "locked_memory_bytes": resource.RLIMIT_MEMLOCK,
+        "address_space_bytes": resource.RLIMIT_AS,
+        "file_size_bytes": resource.RLIMIT_FSIZE,
+        "open_files": resource.RLIMIT_NOFILE,
+    }
+    soft = {name: resource.getrlimit(kind)[0] for name, kind in kinds.items()}
+    return {name: None if limit == resource.RLIM_INFINITY else limit for name, limit in soft.items()}
+
+
+def run_checks() -> Iterator[Check]:
+    """Each runs in other processes, so that a crash in a library is only a failed check."""
+    gpus, nixl = _gpus(), any(map(runtime.version, runtime.NIXL))
+    with Crew() as crew:
+        yield (direct := _transfer(crew, "transport shm", _REMEDIES["shm"], "shm"))
+        yield _transfer(crew, "transport shm, wrapped", _REMEDIES["shm"], "shm", wrapped=True)
+        yield _transfer(crew, "transport tcp", _REMEDIES["tcp"], "tcp")
+        if nixl:
+            yield _transfer(crew, "transport nixl", _REMEDIES["nixl"], "nixl")
+        else:
+            yield Check("transport nixl", "skipped", "nixl is not installed", "for RDMA: pip install nixl")
+        plane = "shm" if direct.status == "ok" else "tcp"
+        yield _transfer(crew, "kernels cpu", _NUMBA, plane, kernels="cpu")
+        if not gpus:
+            if os.environ.get("TRITON_INTERPRET", "1") == "1":
+                yield _transfer(crew, "kernels triton, interpreted", _TRITON, plane, kernels="triton")
+            built = torch.version.cuda or torch.version.hip
+            remedy = "check the driver and CUDA_VISIBLE_DEVICES" if built else "install a CUDA or ROCm build of torch"
+            yield Check("kernels triton, on a GPU", "skipped", "torch finds no GPU", f"for a GPU: {remedy}")
+        for gpu in gpus:
+            yield _transfer(crew, f"kernels triton, {gpu}", _TRITON, plane, device=gpu)
+            if nixl:
+                yield _transfer(crew, f"transport nixl, {gpu}", _REMEDIES["nixl"], "nixl", device=gpu)
+    yield from map(against_reference, gpus)
+
+
+def against_reference(device: str) -> Check:
+    name = f"triton against the reference, {device}"
+    try:
+        with Worker(parity.serve, device, name="kernel check") as worker:
+            size_bytes = worker.receive(_PATIENCE_S)
+    except CommandError as error:
+        return Check(name, "failed", " ".join(str(error).split()), _TRITON)
+    return Check(name, "ok", f"equal bytes and digests, up to the highest block of {format_bytes(size_bytes)}")
+
+
+def _transfer(
+    crew: Crew, name: str, remedy: str, plane: str, *, device: str = "cpu", kernels: str = "auto", wrapped: bool = False
+) -> Check:
+    case = Case("transfer", _SPEC.model, _TOKENS, device, plane, block_tokens=16, wrapped=wrapped, readback=True)
+    result = crew.measure(case, Model(_SPEC.model, _SPEC, _SPEC.layers, {}), 1, kernels=kernels)
+    if result.error is not None:
+        return Check(name, "failed", result.error, remedy)
+    return Check(
+        name, "ok", f"{format_bytes(result.moved_bytes or 0)} crossed between two processes, and arrived exact"
+    )
+
+
+def _gpus() -> list[str]:
+    return [f"cuda:{index}" for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)]

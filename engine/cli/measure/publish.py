@@ -1,0 +1,102 @@
+"""Replace several files of a folder in one step, so that a reader or a crash sees all the old ones or all the new.
+
+Each file is a link into `.current`, itself a link to a folder that never changes. One rename turns that link.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from kvferry.engine.cli.errors import UsageError
+
+_CURRENT = ".current"
+_OWN = ".kvferry-"
+
+
+@contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    """Create the folder and lock it. The lock ends with the process."""
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"{folder} is a file: give --out a folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"another `kvferry collect` is writing to {folder}") from None
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def publish(folder: Path, files: Mapping[str, bytes]) -> None:
+    """For the `sole_writer` only."""
+    current = folder / _CURRENT
+    linked = [(folder / name).is_symlink() and (folder / name).readlink() == Path(_CURRENT, name) for name in files]
+    if not all(linked) or not current.is_symlink():
+        _adopt(folder, list(files))
+    edition = _turn(folder, files)
+    for leftover in folder.glob(f"{_OWN}*"):
+        if leftover != edition:
+            _remove(leftover)
+
+
+def _adopt(folder: Path, names: list[str]) -> None:
+    """Turn the names into links without changing what they show: nothing at first, or a copied folder's files."""
+    shown = {name: (folder / name).read_bytes() for name in names if (folder / name).exists()}
+    if not (folder / _CURRENT).is_symlink():
+        for name, data in shown.items():  # it is about to go, so nothing may lead into it
+            _write(draft := _fresh(folder), data)
+            draft.replace(folder / name)
+        _remove(folder / _CURRENT)
+    _turn(folder, shown)
+    for name in names:
+        _link(folder / name, Path(_CURRENT, name))
+
+
+def _turn(folder: Path, files: Mapping[str, bytes]) -> Path:
+    edition = _fresh(folder)
+    edition.mkdir()
+    for name, data in files.items():
+        _write(edition / name, data)
+    _sync(edition)
+    _link(folder / _CURRENT, Path(edition.name))
+    return edition
+
+
+def _fresh(folder: Path) -> Path:
+    return folder / f"{_OWN}{secrets.token_hex(6)}"
+
+
+def _link(path: Path, target: Path) -> None:
+    draft = _fresh(path.parent)
+    draft.symlink_to(target)
+    draft.replace(path)
+    _sync(path.parent)
+
+
+def _write(path: Path, data: bytes) -> None:
+    path.write_bytes(data)
+    _sync(path)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
