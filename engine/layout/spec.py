@@ -184,7 +184,8 @@ class CacheSpec:
     @property
     def bytes_per_token(self) -> int:
         """One logical copy of what grows with the prompt, rounded up to a whole byte."""
-        growing = [(b, self.group(b.group)) for b in self.buffers if self.group(b.group).kind not in ("window", "state")]
+        groups = ((buffer, self.group(buffer.group)) for buffer in self.buffers)
+        growing = [(buffer, group) for buffer, group in groups if group.kind not in ("window", "state")]
         return -(-sum(b.row_bytes * self.step_tokens // group.row_tokens for b, group in growing) // self.step_tokens)
 
     @property
