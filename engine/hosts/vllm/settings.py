@@ -1,0 +1,112 @@
+"""The connector's settings, from `kv_connector_extra_config` and the environment."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self, cast
+
+from kvferry.engine.layout.spec import CacheSpec, require_int
+from kvferry.engine.runtime.options import Keywords, Options
+from kvferry.engine.store.disk import DiskStore
+from kvferry.transport.faults import FaultPlan
+
+SECRET_VARIABLE = "KVFERRY_SECRET"
+
+_ENGINE_KEYS = "transport", "kernels", "readback", "timeout_s", "lease_s", "max_repairs", "chunk_bytes", "insecure"
+_TEXT_KEYS = "host", "weights", "secret_file", "store_path"
+_KEYS = (*_TEXT_KEYS, "port", "store_max_bytes", "faults", *_ENGINE_KEYS)
+
+
+@dataclass(frozen=True)
+class Settings:
+    produces: bool
+    consumes: bool
+    host: str
+    port: int
+    weights: str | None
+    store_path: str | None
+    store_max_bytes: int
+    engine: Keywords = field(repr=False)
+
+    @classmethod
+    def read(cls, transfer_config: Any) -> Self:
+        """From vLLM's `KVTransferConfig`. Raises ValueError for a setting that is unknown or wrong."""
+        extra = transfer_config.kv_connector_extra_config
+        if "secret" in extra:
+            raise ValueError(f"other users can read a command line: set {SECRET_VARIABLE} or secret_file, not secret")
+        if unknown := sorted(set(extra) - set(_KEYS)):
+            raise ValueError(f"kv_connector_extra_config has unknown keys {unknown}; kvferry takes {sorted(_KEYS)}")
+        for key in _TEXT_KEYS:
+            if key in extra and not (isinstance(extra[key], str) and extra[key]):
+                raise ValueError(f"{key} must be a string that is not empty, not {extra[key]!r}")
+        require_int("port", extra.get("port", 0), 0)
+        if "store_path" in extra or "store_max_bytes" in extra:
+            _check_store(extra, transfer_config)
+        engine = {key: extra[key] for key in _ENGINE_KEYS if key in extra}
+        engine |= {"secret": _secret(extra.get("secret_file")), "faults": _faults(extra.get("faults"))}
+        Options(**engine)
+        return cls(
+            produces=transfer_config.kv_role != "kv_consumer",
+            consumes=transfer_config.kv_role != "kv_producer",
+            host=extra.get("host") or os.environ.get("VLLM_NIXL_SIDE_CHANNEL_HOST") or "127.0.0.1",
+            port=extra.get("port", 0),
+            weights=extra.get("weights"),
+            store_path=extra.get("store_path"),
+            store_max_bytes=extra.get("store_max_bytes", 0),
+            engine=cast(Keywords, engine),
+        )
+
+    @property
+    def beyond_loopback(self) -> bool:
+        """Whether a request may name a peer on another machine."""
+        return self.engine.get("secret") is not None or self.engine.get("insecure", False)
+
+    def ports(self, slot: int) -> tuple[int, int]:
+        """The control and data ports of the instance's n-th worker, or zeros for any free ones."""
+        if not self.port:
+            return 0, 0
+        if (control := self.port + 2 * slot) >= 65535:
+            raise ValueError(f"port {self.port} is too high: worker {slot} needs ports {control} and {control + 1}")
+        return control, control + 1
+
+    def open_store(self, spec: CacheSpec) -> DiskStore | None:
+        if self.store_path is None:
+            return None
+        if "window" in spec.kinds:
+            raise ValueError(
+                "vLLM frees a sliding window's blocks before a request ends, which is when the store saves them: "
+                "pass --disable-hybrid-kv-cache-manager, or leave store_path out"
+            )
+        return DiskStore(self.store_path, spec, max_bytes=self.store_max_bytes)
+
+
+def _check_store(extra: Mapping[str, Any], transfer_config: Any) -> None:
+    if "store_path" not in extra or "store_max_bytes" not in extra:
+        raise ValueError("the disk store needs both store_path and store_max_bytes")
+    require_int("store_max_bytes", extra["store_max_bytes"])
+    if transfer_config.kv_role == "kv_producer":
+        raise ValueError('the disk store needs "kv_role": "kv_both": vLLM makes loads safe only on a consumer')
+    if transfer_config.kv_load_failure_policy != "recompute":
+        raise ValueError(
+            'the disk store needs "kv_load_failure_policy": "recompute", '
+            "or a prefix that is evicted between its match and its load would fail the request"
+        )
+
+
+def _secret(path: str | None) -> str | None:
+    if path is None:
+        return os.environ.get(SECRET_VARIABLE) or None
+    try:
+        return Path(path).read_text().strip()
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"can't read secret_file {path!r}: {type(error).__name__}") from None
+
+
+def _faults(arguments: Any) -> FaultPlan | None:
+    try:
+        return None if arguments is None else FaultPlan(**arguments)
+    except (AttributeError, TypeError) as error:
+        raise ValueError(f'faults holds arguments of FaultPlan, like {{"chances": {{"skip": 0.1}}}}: {error}') from None
