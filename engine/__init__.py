@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from kvferry.engine.runtime.group import RankGroup as RankGroup
     from kvferry.engine.runtime.handle import Handle as Handle
     from kvferry.engine.runtime.reporting import Report as Report
+    from kvferry.engine.store.disk import DiskStore as DiskStore
     from kvferry.engine.verdict import Evidence as Evidence
     from kvferry.engine.verdict import Reason as Reason
     from kvferry.engine.verdict import Verdict as Verdict
@@ -30,6 +31,7 @@ _HOMES = {
     "BlockingHandle": "runtime.blocking",
     "Buffer": "layout.spec",
     "CacheSpec": "layout.spec",
+    "DiskStore": "store.disk",
     "Engine": "runtime.engine",
     "Evidence": "verdict",
     "Extent": "extent",

@@ -1,0 +1,86 @@
+"""A folder of KV that outlives its process."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+from kvferry.engine.extent import Prompt, int_list
+from kvferry.engine.layout.spec import CacheSpec, require_int
+from kvferry.engine.store import upkeep
+from kvferry.engine.store.catalog import Catalog, Chain
+from kvferry.engine.store.folder import Folder
+from kvferry.engine.store.format import File
+from kvferry.engine.store.index import BrokenIndex
+from kvferry.engine.store.scheme import Scheme
+
+log = logging.getLogger("kvferry")
+
+
+class DiskStore:
+    """One more peer: `engine.send(id, extent, to=store)` saves, and `engine.receive(id, extent, source=store)` loads.
+
+    Any number of processes, ranks and specs may share the folder. `max_bytes` caps all that they keep in it, and
+    is remembered: None leaves the folder's cap as it is. A store holds nothing open, so it needs no closing.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], spec: CacheSpec, *, max_bytes: int | None = None) -> None:
+        """Create or open the folder. Raises ValueError for one of a newer format, and OSError if it can't be used."""
+        if not isinstance(spec, CacheSpec):
+            raise TypeError(f"a store needs a CacheSpec, not a {type(spec).__name__}")
+        if max_bytes is not None:
+            require_int("max_bytes", max_bytes)
+            max_bytes = min(max_bytes, 1 << 62)
+        self.spec = spec
+        self._scheme = Scheme(spec)
+        self._catalog = Catalog(self._scheme)
+        self._folder = Folder(path, max_bytes)
+        self.path = self._folder.path
+        if max_bytes is not None:
+            self._folder.change(lambda index: index.set_cap(max_bytes))
+        self._folder.trim()
+
+    def match(self, tokens: Iterable[int], *, salt: bytes) -> int:
+        """How many leading tokens a load would give. It asks only the index, and counts as no use.
+
+        The load itself may give fewer, if an entry is evicted meanwhile or turns out to be damaged.
+        """
+        prompt = Prompt(int_list("tokens", tokens), salt)
+        return self._match(prompt, len(prompt))
+
+    def stats(self) -> dict[str, Any]:
+        """The whole folder's entries, files and bytes, its cap, and how much was evicted or found damaged."""
+        return upkeep.stats(self._folder)
+
+    def __repr__(self) -> str:
+        return f"<DiskStore of {self.spec.model!r} at {self.path}>"
+
+    # The engine's side of a store.
+
+    def _match(self, prompt: Prompt, limit: int) -> int:
+        try:
+            return self._folder.read(partial(self._catalog.longest, prompt=prompt, limit=limit)).tokens
+        except OSError as error:
+            log.warning("the store matches nothing for now: %s", error)
+            return 0
+
+    def _longest(self, prompt: Prompt, limit: int, usable: Callable[[int], bool] = bool) -> Chain:
+        find = partial(self._catalog.longest, prompt=prompt, limit=limit, usable=usable)
+        try:
+            return self._folder.read(find)
+        except BrokenIndex:
+            return self._folder.change(find)
+
+    def _absent(self, chain: Chain) -> Iterator[File]:
+        """The files of a chain that are missing, or have the wrong size."""
+        for position in chain.path:
+            for file in chain.files(position):
+                try:
+                    size_bytes = os.stat(f"{self._folder.entries}/{file.name}").st_size  # noqa: PTH116
+                except FileNotFoundError:
+                    size_bytes = None
+                if size_bytes != file.size_bytes:
+                    yield file

@@ -1,0 +1,242 @@
+"""Version 1 of the file format: a safetensors file with some rows of some heads, and their digests.
+
+A header is a pure function of what the index knows of its file, so a load compares it and never parses it.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import accumulate
+from pathlib import Path
+from typing import NamedTuple, Self, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from kvferry.kernels.formula import GOLDEN, mix, word_keys
+from kvferry.kernels.table import Digests, Rows
+
+VERSION = 1
+NAME = re.compile(r"([0-9a-f]{64})-([0-9a-f]{16}-[0-9]+)\.safetensors")
+
+Bytes: TypeAlias = npt.NDArray[np.uint8]
+
+DTYPES = {
+    "float64": ("F64", 8),
+    "int64": ("I64", 8),
+    "float32": ("F32", 4),
+    "int32": ("I32", 4),
+    "float16": ("F16", 2),
+    "bfloat16": ("BF16", 2),
+    "int16": ("I16", 2),
+    "float8_e4m3fn": ("F8_E4M3", 1),
+    "float8_e5m2": ("F8_E5M2", 1),
+    "int8": ("I8", 1),
+    "uint8": ("U8", 1),
+}
+"""The safetensors name and size of each torch dtype. Any other is stored as its bytes."""
+
+_ITEM_BYTES = dict(DTYPES.values())
+_HEADER_ALIGN_BYTES = 64
+_MAX_HEADER_BYTES = 16 << 20
+
+
+class Tensor(NamedTuple):
+    """A range of heads of one buffer, by global indices. It is stored as [row, head, width]."""
+
+    buffer: int
+    head: int
+    heads: int
+    name: str
+    dtype: str
+    width: int
+
+    @property
+    def item_bytes(self) -> int:
+        return _ITEM_BYTES[self.dtype]
+
+    @property
+    def head_bytes(self) -> int:
+        return self.width * self.item_bytes
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The tensors that one writer puts in a file. Rows share a digest in runs of `digest_rows`."""
+
+    model: str
+    fingerprint: str
+    digest_rows: int
+    tensors: tuple[Tensor, ...]
+
+    @classmethod
+    @lru_cache(1024)
+    def parse(cls, text: str) -> Self:
+        model, fingerprint, digest_rows, tensors = json.loads(text)
+        return cls(model, fingerprint, digest_rows, tuple(Tensor(*tensor) for tensor in tensors))
+
+    @cached_property
+    def text(self) -> str:
+        return _compact([self.model, self.fingerprint, self.digest_rows, self.tensors])
+
+    @cached_property
+    def id(self) -> str:
+        return hashlib.sha256(self.text.encode()).hexdigest()[:16]
+
+    @cached_property
+    def head_offsets(self) -> list[int]:
+        """Where each tensor's heads start among the digests, and then their count."""
+        return [0, *accumulate(tensor.heads for tensor in self.tensors)]
+
+    @cached_property
+    def row_offsets(self) -> list[int]:
+        """Where each tensor would start in a file of one row, and then that row's bytes."""
+        return [0, *accumulate(tensor.heads * tensor.head_bytes for tensor in self.tensors)]
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+
+@dataclass(frozen=True)
+class File:
+    """One part of the entry `key`, which ends after `tokens` tokens of its prompt.
+
+    An entry that ends between two regular ones is a *tail*, and names the one before it as its `base`.
+    """
+
+    key: bytes
+    tokens: int
+    layout: Layout
+    rows: range
+    base: bytes | None = None
+
+    @property
+    def part(self) -> str:
+        """What tells an entry's files apart. They all end at its last row."""
+        return f"{self.layout.id}-{len(self.rows)}"
+
+    @property
+    def name(self) -> str:
+        return file_name(self.key, self.part)
+
+    @property
+    def digest_shape(self) -> tuple[int, int]:
+        return Rows(self.rows.start, self.rows.stop, self.layout.digest_rows).cells, self.layout.head_offsets[-1]
+
+    @cached_property
+    def header(self) -> bytes:
+        runs, _ = self.digest_shape
+        base = "" if self.base is None else f'"base":"{self.base.hex()}",'
+        text = (
+            f'{{"__metadata__":{{"format":"kvferry","version":"{VERSION}","key":"{self.key.hex()}",'
+            f'"tokens":"{self.tokens}","first_row":"{self.rows.start}",{base}'
+            f"{_describe(self.layout, len(self.rows), runs)}"
+        ).encode()
+        text += b" " * (-(8 + len(text)) % _HEADER_ALIGN_BYTES)
+        return len(text).to_bytes(8, "little") + text
+
+    @property
+    def data_offset(self) -> int:
+        runs, heads = self.digest_shape
+        return len(self.header) + 8 * runs * heads
+
+    @property
+    def data_bytes(self) -> int:
+        return len(self.rows) * self.layout.row_offsets[-1]
+
+    @property
+    def size_bytes(self) -> int:
+        return self.data_offset + self.data_bytes
+
+
+def file_name(key: bytes, part: str) -> str:
+    """Relative to the folder of entries."""
+    name = key.hex()
+    return f"{name[:2]}/{name}-{part}.safetensors"
+
+
+def identify(path: Path) -> File | None:
+    """What a file says that it is. None unless that agrees with its name and its size."""
+    with path.open("rb") as stream:
+        prefix = stream.read(8)
+        text = stream.read(min(int.from_bytes(prefix, "little"), _MAX_HEADER_BYTES))
+        size_bytes = stream.seek(0, 2)
+    try:
+        tensors = json.loads(text)
+        meta, _ = tensors.pop("__metadata__"), tensors.pop("digests")
+        places = [map(int, place.split(":")) for place in meta["heads"].split(",")]
+        described = [
+            (buffer, head, tensor["shape"][1], name.rpartition("[")[0], tensor["dtype"], tensor["shape"][2])
+            for (buffer, head), (name, tensor) in zip(places, tensors.items(), strict=True)
+        ]
+        layout = Layout.parse(_compact([meta["model"], meta["spec"], int(meta["digest_rows"]), described]))
+        first, count = int(meta["first_row"]), next(iter(tensors.values()))["shape"][0]
+        base = bytes.fromhex(meta["base"]) if "base" in meta else None
+        file = File(bytes.fromhex(meta["key"]), int(meta["tokens"]), layout, range(first, first + count), base)
+        named = file.name == f"{path.parent.name}/{path.name}" and 0 <= first < file.tokens < 1 << 32
+        return file if named and (file.header, file.size_bytes) == (prefix + text, size_bytes) else None
+    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
+        return None
+
+
+def verify(path: Path) -> File | None:
+    """`identify`, and None too unless the rows match their digests."""
+    if (file := identify(path)) is None:
+        return None
+    layout, count = file.layout, len(file.rows)
+    content = np.fromfile(path, np.uint8)
+    if len(content) != file.size_bytes:
+        return None
+    stored = content[len(file.header) : file.data_offset].view("<u8").reshape(file.digest_shape)
+    runs = np.unique(np.array(file.rows) // layout.digest_rows, return_index=True)[1]
+    data = content[file.data_offset :]
+    for index, tensor in enumerate(layout.tensors):
+        values = data[count * layout.row_offsets[index] : count * layout.row_offsets[index + 1]]
+        seen = np.add.reduceat(digest(tensor, file.rows, values), runs)
+        if not np.array_equal(seen, stored[:, layout.head_offsets[index] : layout.head_offsets[index + 1]]):
+            return None
+    return file
+
+
+def digest(tensor: Tensor, rows: range, values: Bytes) -> Digests:
+    """The digest of each [row, head]. NumPy is slower than the kernels, but only odd rows and checks come here."""
+    values = values.reshape(len(rows), tensor.heads, tensor.head_bytes)
+    if tensor.head_bytes % 8:
+        values = np.pad(values, [(0, 0), (0, 0), (0, -tensor.head_bytes % 8)])
+    x = values.view("<u8") ^ _word_keys(values.shape[2] // 8)
+    sums = ((x & np.uint64(0xFFFFFFFF)) * (x >> np.uint64(32)) + x).sum(axis=2, dtype=np.uint64)
+    heads = np.arange(tensor.head, tensor.head + tensor.heads, dtype=np.uint64) << np.uint64(32)
+    places = np.uint64(tensor.buffer << 48) + heads + np.arange(rows.start, rows.stop, dtype=np.uint64)[:, None]
+    return mix(sums + places * np.uint64(GOLDEN))
+
+
+_word_keys = lru_cache(16)(word_keys)
+
+
+@lru_cache(256)
+def _describe(layout: Layout, rows: int, runs: int) -> str:
+    """The rest of a header, which most files share."""
+    heads = layout.head_offsets[-1]
+    start = 8 * runs * heads
+    meta = {
+        "model": layout.model,
+        "spec": layout.fingerprint,
+        "digest_rows": str(layout.digest_rows),
+        "heads": ",".join(f"{tensor.buffer}:{tensor.head}" for tensor in layout.tensors),
+    }
+    tensors = {"digests": {"dtype": "U64", "shape": [runs, heads], "data_offsets": [0, start]}}
+    for index, tensor in enumerate(layout.tensors):
+        tensors[f"{tensor.name}[{tensor.head}:{tensor.head + tensor.heads}]"] = {
+            "dtype": tensor.dtype,
+            "shape": [rows, tensor.heads, tensor.width],
+            "data_offsets": [start + rows * offset for offset in layout.row_offsets[index : index + 2]],
+        }
+    return f"{_compact(meta)[1:]},{_compact(tensors)[1:]}"
+
+
+def _compact(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"))
