@@ -41,7 +41,7 @@ class Codec(Generic[M]):
         self.version = version
         self._tags = {kind: tag for tag, kind in messages.items()}
         self._readers = {tag: _reader(kind) for tag, kind in messages.items()}
-        self._packer = msgpack.Packer()
+        self._packer = msgpack.Packer(unicode_errors="replace")  # a path or a peer's JSON can hold lone surrogates
         self._head: bytes = self._packer.pack_array_header(2) + self._packer.pack(version)
 
     def encode(self, messages: Sequence[M]) -> Iterator[bytes]:

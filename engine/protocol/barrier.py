@@ -41,7 +41,7 @@ def tally(key: Key, ballots: Mapping[int, Ballot], size: int) -> tuple[Outcome, 
     evidence = tuple(item for ballot in cast for item in ballot.outcome.evidence)[: limits.MAX_EVIDENCE]
     repairs = max(ballot.outcome.repairs for ballot in cast)
     meta = next((ballot.outcome.meta for ballot in cast if ballot.outcome.meta is not None and unanimous), None)
-    return Outcome(tokens, reason, detail, evidence, repairs, meta), unanimous
+    return Outcome(tokens, reason, detail[: limits.MAX_DETAIL_CHARS], evidence, repairs, meta), unanimous
 
 
 def _precedence(ballot: Ballot) -> tuple[bool, bool]:

@@ -49,6 +49,13 @@ class Config:
     def slot_bytes(self) -> int:
         return slot_bytes(self.spec, self.chunk_bytes)
 
+    def parse_spec(self, wire: bytes) -> CacheSpec:
+        """A peer's spec. Raises ValueError for anything else."""
+        try:
+            return self.spec if wire == self.spec_wire else CacheSpec.from_dict(json.loads(wire))
+        except RecursionError:
+            raise ValueError("not a cache spec: nested too deeply") from None
+
     def mismatch(self, other: CacheSpec) -> Evidence | None:
         """How another side's spec differs from this one, if it does."""
         if other.fingerprint == self.spec.fingerprint:
@@ -67,14 +74,6 @@ def chunk_stop(route: Route, start: int, stop: int, cell: int, chunk_bytes: int)
     rows = min(chunk_bytes // route.row_bytes, (MAX_DIGESTS // len(route.lanes) - 1) * cell, MAX_BLOCKS)
     end = start + max(1, rows)
     return min(stop, end - end % cell if rows >= cell and end < stop else end)
-
-
-def parse_spec(wire: bytes) -> CacheSpec:
-    """Raises ValueError for anything but a spec."""
-    try:
-        return CacheSpec.from_dict(json.loads(wire))
-    except RecursionError:
-        raise ValueError("not a cache spec: nested too deeply") from None
 
 
 def shard_of(member: Member) -> Shard:

@@ -8,7 +8,7 @@ from kvferry.engine.layout.plan import plan
 from kvferry.engine.layout.shard import Shard
 from kvferry.engine.protocol import limits
 from kvferry.engine.protocol.actions import Hangup
-from kvferry.engine.protocol.context import Context, parse_spec, shard_of
+from kvferry.engine.protocol.context import Context, shard_of
 from kvferry.engine.protocol.messages import Broken, Join, Joined, Member, Message
 from kvferry.engine.verdict import Reason
 
@@ -65,7 +65,7 @@ class Membership:
     def _objection(self, join: Join) -> Broken | None:
         config = self._config
         try:
-            mismatch = config.mismatch(parse_spec(join.spec))
+            mismatch = config.mismatch(config.parse_spec(join.spec))
             if not self.leads:
                 raise ValueError(f"the leader's address belongs to rank {config.rank}")
             if join.size != config.size or not join.rank < join.size:

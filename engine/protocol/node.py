@@ -53,6 +53,22 @@ class Node:
         """Report every message that has arrived first: a vote in the inbox is not a missing vote."""
         self.context.timers.fire(self.context.now_s)
 
+    def holdings(self) -> dict[str, int]:
+        """What transfers hold in each table. All of it is 0 once they have ended."""
+        serving, sources = self.serving, self.sources.by_address.values()
+        return {
+            "transfers": len(self.transfers),
+            "polls": len(self.barrier.polls),
+            "rounds": self.settlement.pending,
+            "receives": sum(len(source.users) for source in sources),
+            "claims": sum(len(client.offers) for client in serving.clients.values()),
+            "parked": len(serving.parked),
+            "parked_bytes": serving.parked_bytes,
+            "streams": serving.outflow.pending,
+            "tickets": len(serving.outflow.tickets),
+            "staging_bytes": serving.outflow.staging.used_bytes,
+        }
+
     # The caller's side. A key must not be `used` yet.
 
     def used(self, key: Key) -> bool:

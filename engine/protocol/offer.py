@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from kvferry.engine.extent import HOLE, Snapshot, blocks_of
 from kvferry.engine.layout.plan import Route
+from kvferry.engine.protocol import limits
 from kvferry.engine.protocol.barrier import Barrier
 from kvferry.engine.protocol.context import Context
 from kvferry.engine.protocol.lifecycle import SEND, Event, State
@@ -128,7 +129,7 @@ class Offer(Transfer):
 
     def abort(self, reason: Reason, detail: str, evidence: tuple[Evidence, ...] = ()) -> None:
         if self.move(Event.ABORT):
-            self.failure = Outcome(0, reason, detail, evidence)
+            self.failure = Outcome(0, reason, detail[: limits.MAX_DETAIL_CHARS], evidence)
             self._end()
 
     def _end(self) -> None:

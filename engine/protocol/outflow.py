@@ -67,6 +67,10 @@ class Outflow:
         self.tickets: dict[int, _Ticket] = {}
         self.staging = Arena(limits.STAGING_CHUNKS * context.config.slot_bytes)
 
+    @property
+    def pending(self) -> int:
+        return len(self._queues) + len(self._shares) + len(self._used)
+
     def serve(self, client: Client, offer: Offer, fetch: Fetch, routes: list[Route]) -> None:
         stream = _Stream(client, offer, fetch, routes, {n: span.start for n, span in enumerate(fetch.spans)})
         self._shares.setdefault(offer, _Share()).streams[client] = stream

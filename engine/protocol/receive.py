@@ -51,6 +51,7 @@ class Receive(Transfer):
         self._attempt = -1
         self._repairs = 0
         self._suspect = False  # something failed a check, so a stray write may have spoilt rows that had passed
+        self._wrote = False  # a copy that failed counts, since it may have got half-way
         self._metas: dict[int, bytes] = {}
         self._evidence: list[Evidence] = []
         source.add(self)
@@ -60,10 +61,10 @@ class Receive(Transfer):
         return 0 if self._snapshot is None else self._snapshot.floor
 
     def start(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot  # even after a vote: the outcome must speak of this extent's cached prefix
+        self._target = self._available = len(snapshot.prompt)
+        self._prompt_key = snapshot.prompt.key(self._target)
         if self.move(Event.START):
-            self._snapshot = snapshot
-            self._target = self._available = len(snapshot.prompt)
-            self._prompt_key = snapshot.prompt.key(self._target)
             self.start_clock()
             self.connect()
 
@@ -120,6 +121,7 @@ class Receive(Transfer):
             self.context.send(link, Ack(result.ticket))
             return
         ledger, rows = place
+        self._wrote = True
         done = partial(self._scattered, ledger)
         self._submit(Scatter(self.key, ledger.route, rows, self._blocks(ledger, rows), done, link, result))
 
@@ -129,7 +131,8 @@ class Receive(Transfer):
             if done.meta is not None and len(done.meta) <= limits.MAX_META_BYTES:
                 self._metas[rank] = done.meta
             if self.source.is_store:
-                self._available = min(self._available, done.tokens)
+                assert self._snapshot is not None
+                self._available = min(self._available, max(done.tokens, self._snapshot.valid))
             self._review()
 
     def _blocks(self, ledger: Ledger, rows: Rows) -> Int64s:
@@ -160,7 +163,7 @@ class Receive(Transfer):
             return
         if self._available < self._target:
             assert self._snapshot is not None
-            self._target = self._available = max(self._available, self._snapshot.valid)
+            self._target = self._available
             self._prompt_key, self._suspect = self._snapshot.prompt.key(self._target), False
             self._plan()
             return
@@ -236,7 +239,7 @@ class Receive(Transfer):
             firsts = [(ledger.route.group, rows) for ledger in self._ledgers for rows in ledger.failed()[:1]]
             intact = min([intact, *(rows.start * group.row_tokens for group, rows in firsts)])
             intact = 0 if self._suspect or self._attempt < 0 else intact
-        elif self._ledgers or not self.size_bytes:  # else a longer load was given up, after writing over the state
+        elif self._ledgers or not self._wrote:  # else a longer load was given up, after writing over the state
             reached = self._target
         if self.failure is None and self._target < length:
             outcome = outcome._replace(reason=Reason.MISS, detail=f"the store had {self._target} of {length} tokens")

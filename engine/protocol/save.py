@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from kvferry.engine.extent import Snapshot
+from kvferry.engine.protocol import limits
 from kvferry.engine.protocol.actions import Store
 from kvferry.engine.protocol.lifecycle import SAVE, Event, State
 from kvferry.engine.protocol.messages import Ballot, Outcome
@@ -23,7 +24,8 @@ class Save(Transfer):
         self.context.actions.append(Store(self.key, link, snapshot, tokens))
 
     def saved(self, outcome: Outcome, size_bytes: int) -> None:
-        self._written, self.size_bytes = outcome, size_bytes
+        self._written = outcome._replace(detail=outcome.detail[: limits.MAX_DETAIL_CHARS])
+        self.size_bytes = size_bytes
         self.context.counters["bytes_saved"] += size_bytes
         judged = self.state is State.COPYING
         self.copy_ended()

@@ -42,7 +42,7 @@ class Serving:
         self._transfers = transfers
         self._route = lru_cache(1024)(partial(parse_route, spec=config.spec, shard=config.shard))
         self._ungreeted: list[int] = []
-        self._parked_bytes = 0
+        self.parked_bytes = 0
         self.parked: dict[str, dict[Client, Claim | Fetch]] = {}  # requests whose offers have not come yet
         self.clients: dict[int, Client] = {}
         self.outflow = Outflow(context)
@@ -149,16 +149,16 @@ class Serving:
         self._unpark(client, request.id)
         if len(client.parked) >= limits.MAX_PENDING:
             raise Refusal(Reason.OVERLOADED, f"the limit of {limits.MAX_PENDING} requests without an offer is reached")
-        if self._parked_bytes + _weight(request) > limits.MAX_PARKED_BYTES:
+        if self.parked_bytes + _weight(request) > limits.MAX_PARKED_BYTES:
             raise Refusal(Reason.OVERLOADED, f"requests without an offer fill their {limits.MAX_PARKED_BYTES} bytes")
         self.parked.setdefault(request.id, {})[client] = request
         client.parked.add(request.id)
-        self._parked_bytes += _weight(request)
+        self.parked_bytes += _weight(request)
 
     def _unpark(self, client: Client, transfer_id: str) -> None:
         if transfer_id in client.parked:
             client.parked.remove(transfer_id)
-            self._parked_bytes -= _weight(self.parked[transfer_id].pop(client))
+            self.parked_bytes -= _weight(self.parked[transfer_id].pop(client))
             if not self.parked[transfer_id]:
                 del self.parked[transfer_id]
 

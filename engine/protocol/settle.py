@@ -23,6 +23,10 @@ class Settlement:
         self._heard: dict[int, dict[int, list[int]]] = {}  # on rank 0, by round and rank
         self._closed = -1
 
+    @property
+    def pending(self) -> int:
+        return len(self._open)
+
     def begin(self, tags: list[int]) -> int:
         """Start a round with this rank's finished transfers, in the order of their decisions."""
         context, number = self._context, next(self._numbers)

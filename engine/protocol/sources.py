@@ -14,7 +14,7 @@ from kvferry.engine.layout.shard import Shard
 from kvferry.engine.layout.spec import CacheSpec
 from kvferry.engine.protocol import limits
 from kvferry.engine.protocol.actions import Attach, Hangup
-from kvferry.engine.protocol.context import Context, parse_spec, shard_of
+from kvferry.engine.protocol.context import Context, shard_of
 from kvferry.engine.protocol.messages import Hello, Member, Message, Renew, Welcome
 from kvferry.engine.verdict import Evidence, Reason
 
@@ -127,7 +127,7 @@ class Sources:
         if not 0 < len(welcome.members) <= limits.MAX_RANKS:
             raise ValueError("it is not rank 0 of its group; use the sender's `engine.address`")
         source.members = welcome.members
-        source.adopt(parse_spec(welcome.spec), [shard_of(member) for member in welcome.members])
+        source.adopt(config.parse_spec(welcome.spec), [shard_of(member) for member in welcome.members])
         # Every sending rank, an unused replica too, needs one receiver to keep its lease alive.
         ranks = {route.sender for route in source.routes} | set(range(config.rank, len(source.members), config.size))
         for rank in sorted(ranks - {0}):
