@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from kvferry.engine.runtime.engine import Engine as Engine
     from kvferry.engine.runtime.group import RankGroup as RankGroup
     from kvferry.engine.runtime.handle import Handle as Handle
+    from kvferry.engine.runtime.metrics import Metrics as Metrics
     from kvferry.engine.runtime.reporting import Report as Report
+    from kvferry.engine.runtime.timeline import Timeline as Timeline
     from kvferry.engine.store.disk import DiskStore as DiskStore
     from kvferry.engine.verdict import Evidence as Evidence
     from kvferry.engine.verdict import Reason as Reason
@@ -38,12 +40,14 @@ _HOMES = {
     "Group": "layout.spec",
     "Handle": "runtime.handle",
     "KVPool": "layout.pool",
+    "Metrics": "runtime.metrics",
     "PoolExhausted": "reuse.blocks",
     "PrefixCache": "reuse.cache",
     "RankGroup": "runtime.group",
     "Reason": "verdict",
     "Report": "runtime.reporting",
     "Shard": "layout.shard",
+    "Timeline": "runtime.timeline",
     "Verdict": "verdict",
 }
 
