@@ -59,7 +59,7 @@ def load() -> ModuleType:
                 raise
         else:
             return importlib.import_module(f"{package}._bindings")
-    raise ModuleNotFoundError("transport='nixl' needs NIXL: pip install 'kvferry[nixl]'", name="nixl")
+    raise ModuleNotFoundError("transport='nixl' needs NIXL: pip install 'nixl>=1.5'", name="nixl")
 
 
 class NixlPlane:

@@ -6,6 +6,7 @@ import os
 import socket
 import struct
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from queue import SimpleQueue
@@ -32,8 +33,11 @@ class TcpServer:
 
     def admit(self, sock: socket.socket) -> None:
         with self._lock:
-            self._threads[sock] = threading.Thread(target=self._serve, args=(sock,), name="kvferry-tcp", daemon=True)
-            self._threads[sock].start()
+            try:
+                self._threads[sock] = _start(self._serve, sock)
+            except OSError:
+                sock.close()
+                raise
 
     def _serve(self, sock: socket.socket) -> None:
         request = memoryview(bytearray(_REQUEST.size))
@@ -70,8 +74,13 @@ class TcpReader:
         self._reads: SimpleQueue[tuple[int, memoryview, Future[None]] | None] = SimpleQueue()
         for sock in sockets:
             _tune(sock)
-        for sock in sockets:
-            threading.Thread(target=self._serve, args=(sock,), name="kvferry-tcp", daemon=True).start()
+        self._threads: list[threading.Thread] = []
+        try:
+            for sock in sockets:
+                self._threads.append(_start(self._serve, sock))
+        except OSError:
+            self.close()
+            raise
 
     @classmethod
     async def connect(cls, address: Tcp, token: bytes, staging: SharedMemory) -> Self:
@@ -101,6 +110,11 @@ class TcpReader:
         for _ in sockets:  # only now may a thread close its socket
             self._reads.put(None)
 
+    def join(self) -> None:
+        """After `close`, block until the threads have closed their sockets, which they do at once."""
+        for thread in self._threads:
+            thread.join()
+
     def _serve(self, sock: socket.socket) -> None:
         with sock:
             for offset, target, future in iter(self._reads.get, None):
@@ -113,6 +127,15 @@ class TcpReader:
                         future.set_exception(error.with_traceback(None))
                     else:
                         future.set_result(None)
+
+
+def _start(serve: Callable[[socket.socket], None], sock: socket.socket) -> threading.Thread:
+    thread = threading.Thread(target=serve, args=(sock,), name="kvferry-tcp", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError as error:
+        raise OSError(f"there is no thread for a data connection: {error}") from None
+    return thread
 
 
 def _tune(sock: socket.socket) -> None:

@@ -78,7 +78,8 @@ class CudaDevice(Device):
         return torch.cuda.current_stream(self._device).record_event()
 
     def reached(self, mark: Any) -> bool:
-        return bool(mark.query())
+        with torch.cuda.device(self._device):  # a thread starts on device 0, where a call could make a second context
+            return bool(mark.query())
 
     def submit(self, after: Sequence[Any], work: Callable[[], None]) -> Any:
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
@@ -92,7 +93,8 @@ class CudaDevice(Device):
             return self._stream.record_event(torch.cuda.Event(blocking=True))  # type: ignore[no-untyped-call]
 
     def wait(self, event: Any) -> None:
-        event.synchronize()
+        with torch.cuda.device(self._device):
+            event.synchronize()
 
     def pin(self, memory: SharedMemory) -> None:
         with torch.cuda.device(self._device):
@@ -101,8 +103,9 @@ class CudaDevice(Device):
         self._pinned.append(memory)
 
     def close(self) -> None:
-        while self._pinned:
-            torch.cuda.cudart().cudaHostUnregister(self._pinned.pop().address)  # type: ignore[no-untyped-call]
+        with torch.cuda.device(self._device):
+            while self._pinned:
+                torch.cuda.cudart().cudaHostUnregister(self._pinned.pop().address)  # type: ignore[no-untyped-call]
 
 
 def open_device(device: torch.device, slot_bytes: int) -> Device:

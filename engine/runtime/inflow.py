@@ -25,7 +25,6 @@ Freed = Callable[[], None]
 class _Read:
     job: Scatter
     offset: int
-    future: Future[None]
     timer: asyncio.TimerHandle
     wanted: bool = True
 
@@ -52,7 +51,7 @@ class Inflow:
         self._arrived, self._dropped, self._stalled, self._on_idle = arrived, dropped, stalled, on_idle
         self._waiting: dict[int, deque[Scatter]] = {}
         self._slots: dict[int, int] = {}  # the link of each offset in use
-        self._reads: set[_Read] = set()
+        self._reads: dict[Future[None], _Read] = {}
         self.inlets: dict[int, Inlet] = {}
         self.arena = Arena(len(planes.inbound.tensor))
 
@@ -73,10 +72,10 @@ class Inflow:
         for link, queue in self._waiting.items():
             jobs += [job for job in queue if job.key == key]
             self._waiting[link] = deque(job for job in queue if job.key != key)
-        for read in self._reads:
+        for future, read in self._reads.items():
             if read.job.key == key and read.wanted:
                 read.wanted = False
-                read.future.cancel()
+                future.cancel()
                 jobs.append(read.job)
         for job in jobs:
             self._dropped(job)
@@ -92,7 +91,7 @@ class Inflow:
         """Close every inlet, and give the reads in progress a moment to fail."""
         for link in list(self.inlets):
             self.detach(link)
-        for read in self._reads:
+        for read in self._reads.values():
             read.timer.cancel()
             read.wanted = False
         for _ in range(50):
@@ -108,20 +107,20 @@ class Inflow:
                     break
                 job, held, self._slots[offset] = queue.popleft(), held + 1, link
                 timer = self._loop.call_later(self._timeout_s, self._give_up, link)
-                read = _Read(job, offset, reader.read(job.result.offset, job.size_bytes, offset), timer)
-                self._reads.add(read)
-                read.future.add_done_callback(partial(self._post, read))
+                future = reader.read(job.result.offset, job.size_bytes, offset)
+                self._reads[future] = _Read(job, offset, timer)
+                future.add_done_callback(self._post)
                 self._waiting[link] = self._waiting.pop(link)  # to the back of the line
 
-    def _post(self, read: _Read, _: Future[None]) -> None:
+    def _post(self, future: Future[None]) -> None:
         with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._ended, read)
+            self._loop.call_soon_threadsafe(self._ended, future)
 
-    def _ended(self, read: _Read) -> None:
-        self._reads.remove(read)
+    def _ended(self, future: Future[None]) -> None:
+        read = self._reads.pop(future)
         read.timer.cancel()
-        error = None if read.future.cancelled() else read.future.exception()
-        if read.wanted and error is None and not read.future.cancelled():
+        error = None if future.cancelled() else future.exception()
+        if read.wanted and error is None:
             self._arrived(read.job, Staged(self._planes.inbound, read.offset), partial(self._free, read.offset))
         else:
             if error is not None:

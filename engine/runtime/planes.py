@@ -8,6 +8,7 @@ import secrets
 from contextlib import AsyncExitStack
 from functools import partial
 from typing import NamedTuple
+from weakref import WeakSet
 
 from kvferry.engine.layout.geometry import Geometry, Place
 from kvferry.engine.layout.pool import KVPool
@@ -63,13 +64,14 @@ class Planes:
         self._transport = transport
         self._doors: dict[str, Door] = {}
         self._nixl: NixlPlane | None = None
+        self._readers: WeakSet[TcpReader] = WeakSet()  # each lives as long as its threads
         self.attached: set[str] = set()
         self.outbound = self._staging(slot_bytes, "out", needed=pool.memory is None or transport in ("tcp", "nixl"))
         self.inbound = self._staging(slot_bytes, "in", needed=transport in ("tcp", "nixl"))
 
     def _staging(self, slot_bytes: int, name: str, *, needed: bool) -> Region:
         size_bytes = limits.STAGING_CHUNKS * slot_bytes
-        if self._transport == "nixl" and self._pool.device.type == "cuda":
+        if self._transport == "nixl" and self._device.bounce is not None:
             return Region.on_gpu(size_bytes, self._pool.device)
         memory = SharedMemory.create(size_bytes, f"kvferry-staging-{name}")
         if needed and self._pool.nbytes >= _WARM_POOL_BYTES:
@@ -89,6 +91,7 @@ class Planes:
             stack.push_async_callback(in_thread, self._nixl.close)
             return codec.pack(access._replace(nixl=await in_thread(self._nixl.describe)))
         assert staging is not None
+        stack.push_async_callback(self._close_readers)
         if data is not None:
             server, listener = TcpServer(staging), Listener(data)
             stack.push_async_callback(in_thread, server.close)
@@ -105,6 +108,11 @@ class Planes:
             stack.push_async_callback(self._doors["shm"].close)
             access = access._replace(shm=name, places=self._places())
         return codec.pack(access)
+
+    async def _close_readers(self) -> None:
+        for reader in list(self._readers):
+            reader.close()
+            await in_thread(reader.join)
 
     def _places(self) -> tuple[tuple[int, Place], ...]:
         if (memory := self._pool.memory) is None:
@@ -138,7 +146,8 @@ class Planes:
                         raise OSError(f"its shared memory is out of reach: {error}") from None
             if tcp and access.tcp_port is not None and self.inbound.memory is not None:
                 data = Tcp(address.host if isinstance(address, Tcp) else "127.0.0.1", access.tcp_port)
-                return Inlet("tcp", reader=await TcpReader.connect(data, access.token, self.inbound.memory))
+                self._readers.add(reader := await TcpReader.connect(data, access.token, self.inbound.memory))
+                return Inlet("tcp", reader=reader)
         offered = [name for name, way in (("shm", access.shm), ("tcp", access.tcp_port), ("nixl", access.nixl)) if way]
         raise Incompatible(f"transport is {self._transport!r} on the receiver, and the sender offers {offered}")
 

@@ -1,0 +1,26 @@
+"""Fixtures for tests that run on every data plane."""
+
+import os
+
+import pytest
+
+from kvferry.transport.nixl import load
+
+
+@pytest.fixture
+def nixl(monkeypatch):
+    """The real library, kept on loopback. Under tox or in CI, its absence is a failure."""
+    monkeypatch.setenv("UCX_NET_DEVICES", "lo")
+    try:
+        load()
+    except ImportError as error:
+        if os.environ.get("CI") or "TOX_ENV_NAME" in os.environ:
+            raise
+        pytest.skip(str(error))
+
+
+@pytest.fixture(params=["shm", "tcp", "nixl"])
+def transport(request):
+    if request.param == "nixl":
+        request.getfixturevalue("nixl")
+    return request.param
