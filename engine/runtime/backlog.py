@@ -10,7 +10,7 @@ from kvferry.engine.protocol.messages import Key
 from kvferry.engine.runtime.device import Device
 from kvferry.engine.runtime.worker import Task, Worker
 
-_POLL_S = 0.001  # a device event has no descriptor for the loop to watch
+POLL_S = 0.001  # a device event has no descriptor for the loop to watch
 
 
 class Backlog:
@@ -32,7 +32,7 @@ class Backlog:
             self._worker.submit(task)
         else:
             self._waiting.append((task, after))
-            self._timer = self._timer or self._loop.call_later(_POLL_S, self._poll)
+            self._timer = self._timer or self._loop.call_later(POLL_S, self._poll)
 
     def revoke(self, key: Key) -> None:
         revoked = [task for task, _ in self._waiting if task.key == key]

@@ -62,7 +62,7 @@ class Device:
         """Let the device copy to and from this memory directly, until `close`."""
 
     def close(self) -> None:
-        """Undo `pin`. No work may be pending."""
+        """Undo `pin`, and free `bounce`. No work may be pending."""
 
 
 class CudaDevice(Device):
@@ -103,6 +103,7 @@ class CudaDevice(Device):
         self._pinned.append(memory)
 
     def close(self) -> None:
+        self.bounce = None
         with torch.cuda.device(self._device):
             while self._pinned:
                 torch.cuda.cudart().cudaHostUnregister(self._pinned.pop().address)  # type: ignore[no-untyped-call]
