@@ -53,9 +53,7 @@ class PagedModel:
         if not max(start, 1) <= end <= len(extent.tokens):
             raise ValueError(f"end must be from {max(start, 1)} to the extent's {len(extent.tokens)} tokens, not {end}")
         if start == end:
-            if stateful:
-                raise ValueError("recurrent state can't run its last token again: send the first token in `meta`")
-            return self._run(extent, end - 1, end)[0]  # for the logits only: its block may be shared by now
+            return self.rerun(extent)
         # State is cached only where a block ends, so pause at the last such place.
         if stateful and start < (boundary := end - end % self._boundary_tokens) < end:
             self.forward(extent, start, boundary)
@@ -71,12 +69,23 @@ class PagedModel:
         return self.prefill(extent)
 
     def forward(self, extent: Extent, start: int, end: int) -> torch.Tensor:
-        """Compute tokens `start` to `end` into the pages of any extent, on top of those before. Commits nothing."""
+        """Compute tokens `start` to `end` into the pages of any extent, on top of those before.
+
+        It makes no call on the prefix cache, so it can run on a thread while a loop goes on using that.
+        """
         if not 0 <= start < end <= len(extent.tokens):
             raise ValueError(f"tokens {start} to {end} are not a range within the extent's {len(extent.tokens)}")
         logits, past = self._run(extent, start, end)
         self._bridge.write(past, extent, start, end)
         return logits
+
+    def rerun(self, extent: Extent) -> torch.Tensor:
+        """Run the last valid token again, for its logits. Writes nothing, since its block may be shared by now."""
+        if "state" in self.pool.spec.kinds:
+            raise ValueError("recurrent state can't run its last token again: send the first token in `meta`")
+        if not extent.valid_tokens:
+            raise ValueError("the extent has no valid token to run again")
+        return self._run(extent, extent.valid_tokens - 1, extent.valid_tokens)[0]
 
     def to_transformers(self, extent: Extent) -> DynamicCache:
         """A copy of the extent's valid prefix, to pass to the model or its `generate`."""
