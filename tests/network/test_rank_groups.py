@@ -3,7 +3,6 @@
 import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch.distributed as dist
@@ -11,8 +10,6 @@ from oracle import Truth
 from support import SPEC, free_port, make_extent, make_pool, prompt
 
 from kvferry.engine import BlockingEngine, KVPool, RankGroup, Shard
-
-EXAMPLE = Path(__file__).parents[2] / "examples" / "torchrun_ranks.py"
 
 
 @pytest.fixture(params=["ipc", "tcp"])
