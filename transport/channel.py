@@ -17,6 +17,7 @@ from typing import Generic, Protocol, TypeVar
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
+from kvferry.transport import forks
 from kvferry.transport.address import Address, Ipc, Listener, Tcp, parse
 from kvferry.transport.codec import MAX_FRAME_BYTES, Codec, M, PeerError, VersionError
 from kvferry.transport.security import ZAP_ADDRESS, Keys
@@ -134,6 +135,7 @@ class Switchboard(Generic[M]):
 
     def _connect(self, sock: Socket, target: Address) -> None:
         sock.ipv6 = isinstance(target, Tcp) and ":" in target.host
+        forks.claim(sock, target if isinstance(target, Tcp) else target.sockaddr)
         sock.connect(str(target))
 
     def send(self, link: int, messages: Sequence[M]) -> None:
@@ -209,6 +211,7 @@ class Switchboard(Generic[M]):
 
     def _close(self, sock: Socket, linger_ms: int) -> None:
         del self._readers[sock]
+        forks.release(sock)
         self._loop.remove_reader(sock.fileno())
         sock.disable_monitor()  # ZeroMQ's own thread would block on a monitor that has no reader
         sock.close(linger_ms)

@@ -144,12 +144,8 @@ class BlockingEngine:
 
         return [outer[handle] for handle in self._call(begin).result()]
 
-    def _require_own_process(self) -> None:
-        if os.getpid() != self._engine._pid:
-            self._engine._running()
-
     def _require_free_to_wait(self) -> None:
-        self._require_own_process()
+        self._engine._require_own_process()
         if threading.current_thread() is self._thread:
             raise RuntimeError("an observer runs on the engine's thread, so it can't wait for that engine")
 
@@ -169,7 +165,7 @@ class BlockingEngine:
 
     def _call(self, call: Callable[[], T], *, ordered: bool = False) -> T:
         """Run on the engine's thread. An `ordered` call follows this thread's device stream, not that one's."""
-        self._require_own_process()
+        self._engine._require_own_process()
         if threading.current_thread() is self._thread:  # from an observer
             return call()
         outcome: Future[T] = Future()

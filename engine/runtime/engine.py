@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import AsyncExitStack, suppress
 from copy import deepcopy
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from kvferry.engine.extent import Extent, Snapshot
@@ -17,6 +18,7 @@ from kvferry.engine.protocol.actions import Finish, Settled
 from kvferry.engine.protocol.limits import MAX_ID_BYTES
 from kvferry.engine.protocol.messages import Key, Outcome, Role
 from kvferry.engine.runtime.handle import Handle
+from kvferry.engine.runtime.held import HeldCalls
 from kvferry.engine.runtime.meta import pack_meta, unpack_meta
 from kvferry.engine.runtime.occupancy import Occupancy
 from kvferry.engine.runtime.options import Keywords, Options
@@ -125,9 +127,9 @@ class Engine:
         handle._ready = _offered(handle, extent, handle._length if ready is None else ready)
         if self._admit(handle, extent, snapshot):
             if to is None:
-                shell.call(shell.node.send, id, snapshot, handle._ready, packed)
+                self._ordered(handle, shell.node.send, id, snapshot, handle._ready, packed)
             else:
-                shell.call(shell.node.save, id, handle._peer, snapshot, handle._length)
+                self._ordered(handle, shell.node.save, id, handle._peer, snapshot, handle._length)
         return handle
 
     def receive(self, id: str, extent: Extent | None, *, source: str | DiskStore) -> Handle:
@@ -141,7 +143,7 @@ class Engine:
             parse(source)
         handle = Handle(self, _key(Role.RECEIVE, id), source if isinstance(source, str) else self._disk(source))
         if self._admit(handle, extent, snapshot):
-            shell.call(shell.node.receive, id, handle._peer, snapshot)
+            self._ordered(handle, shell.node.receive, id, handle._peer, snapshot)
         return handle
 
     async def settle(self, handles: Iterable[Handle]) -> list[Handle]:
@@ -167,9 +169,12 @@ class Engine:
             raise RuntimeError("the engine has not started; use `async with Engine(pool) as engine`")
         return self._opened
 
-    def _running(self) -> Shell:
+    def _require_own_process(self) -> None:
         if os.getpid() != self._pid:
             raise RuntimeError("this engine was opened before a fork, and belongs to the parent; make a new one")
+
+    def _running(self) -> Shell:
+        self._require_own_process()
         if self._closing is not None:
             raise RuntimeError(f"the engine {'has stopped after an internal error' if self._crashed else 'is closed'}")
         if asyncio._get_running_loop() is not self._shell.loop:
@@ -210,12 +215,11 @@ class Engine:
         handle._extent, handle._use, handle._started = extent, use, True
         if writing:
             self._lacked[handle._key] = range(snapshot.valid, len(snapshot.prompt))
-        self._mark(handle)
 
-    def _mark(self, handle: Handle) -> None:
-        """Order the transfer's copies after the caller's current stream."""
-        if (mark := self._caller_mark or self._shell.device.mark()) is not None:
-            self._shell.mover.marks.setdefault(handle._key, []).append(mark)
+    def _ordered(self, handle: Handle, event: Callable[..., object], *arguments: Any) -> None:
+        """Tell the protocol of a call, whose copies must follow the caller's current stream."""
+        mark = (self._caller_mark or self._shell.device.mark()) if handle._started else None
+        self._held.call(handle._key, mark, partial(self._shell.call, event, *arguments))
 
     def _start(self, handle: Handle, extent: Extent) -> None:
         if handle._key.role is not Role.RECEIVE or handle._started:
@@ -226,7 +230,7 @@ class Engine:
             return
         shell = self._running()
         self._hold(handle, extent, snapshot)
-        shell.call(shell.node.start, handle.id, snapshot)
+        self._ordered(handle, shell.node.start, handle.id, snapshot)
 
     def _advance(self, handle: Handle, tokens: int, meta: Any) -> None:
         if handle._key.role is not Role.SEND or handle._peer:
@@ -235,17 +239,18 @@ class Engine:
         if handle._extent is not None and self._closing is None:  # else it has ended, and its verdict says why
             shell = self._running()
             handle._ready = _offered(handle, handle._extent, tokens)
-            self._mark(handle)
-            shell.call(shell.node.advance, handle.id, handle._ready, packed)
+            self._ordered(handle, shell.node.advance, handle.id, handle._ready, packed)
 
     def _cancel(self, handle: Handle) -> None:
         if self._closing is None:
             shell = self._running()
-            shell.call(shell.node.cancel, handle._key)
+            self._held.flush(handle._key)
+            if not handle.done():
+                shell.call(shell.node.cancel, handle._key)
 
     def _finish(self, event: Finish | Settled) -> None:
         if isinstance(event, Finish):
-            self._shell.mover.marks.pop(event.key, None)
+            self._held.forget(event.key)
             self._end(self._handles.pop(event.key), event, self._lacked.pop(event.key, range(0)))
         elif not (agreed := self._rounds.pop(event.round)).done():
             agreed.set_result(event.tags)
@@ -270,6 +275,7 @@ class Engine:
             stack.callback(shell.release)
             stack.callback(self._stopped)  # when no copy can run any more
             await shell.open(stack)
+            self._held = HeldCalls(shell.device, shell.mover.marks)
             self._opened, self._stack = shell, stack.pop_all()
 
     async def _close(self) -> None:
@@ -279,6 +285,8 @@ class Engine:
         if (shell := self._opened) is None:
             return
         async with self._stack:
+            for key in list(self._handles):
+                self._held.flush(key)
             for key in list(self._handles):
                 shell.report(shell.node.cancel, key, "closed its engine")
             shell.idle()

@@ -62,6 +62,8 @@ class Handle:
         return self._wait().__await__()
 
     async def _wait(self) -> Verdict:
+        if not self.done():
+            self._engine._require_own_process()
         try:
             await self._ended.wait()
         except asyncio.CancelledError:

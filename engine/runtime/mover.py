@@ -58,6 +58,10 @@ class Mover:
             work = partial(self.copier.digest, job, after)
         self._backlog.submit(Task(job.key, job.size_bytes, work, partial(self._report, job)), after)
 
+    def submit(self, task: Task) -> None:
+        """Queue other work on a transfer's pages, behind its marks."""
+        self._backlog.submit(task, tuple(self.marks.get(task.key, ())))
+
     def revoke(self, key: Key) -> None:
         for job in [job for job in self._delayed if job.key == key]:
             self._delayed.pop(job).cancel()

@@ -49,6 +49,8 @@ class LocalPeer(Protocol):
 
     def revoke(self, key: Key) -> None: ...
 
+    def cut(self, detail: str) -> None: ...
+
 
 class Shell:
     """Events are queued, then fed to the node one at a time, so the node is never entered twice.
@@ -168,7 +170,10 @@ class Shell:
         self.report(self.node.copied, job, digests)
 
     def cut(self, link: int, detail: str) -> None:
-        self.board.cut(link, detail)
+        if link in self.local_peers:
+            self.local_peers[link].cut(detail)
+        else:
+            self.board.cut(link, detail)
 
     def idle(self) -> None:
         """Run the node until it has nothing more to say, then send its messages, one frame for each link."""
