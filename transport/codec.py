@@ -50,7 +50,7 @@ class Codec(Generic[M]):
         size = 0
         for message in messages:
             packed = self._packer.pack((self._tags[type(message)], *message))
-            if batch and size + len(packed) > _MAX_ARRAYS:
+            if batch and (size + len(packed) > _MAX_ARRAYS or len(batch) == MAX_ITEMS):
                 yield self._frame(batch)
                 batch, size = [], 0
             batch.append(packed)

@@ -32,13 +32,16 @@ class Refusal(Exception):
         self.reason, self.detail = reason, detail
 
 
+def across(reason: Reason) -> Reason:
+    """A reason as the other side should hear it. A lost rank breaks only its own group."""
+    return Reason.PEER_LOST if reason is Reason.RANK_LOST else reason
+
+
 def refusal(transfer_id: str, outcome: Outcome) -> Refuse:
     """What to tell a receiver about an offer that has ended."""
     if outcome.reason is None:
         return Refuse(transfer_id, Reason.DUPLICATE_ID, "this offer was delivered already")
-    return Refuse(
-        transfer_id, Reason.PEER_LOST if outcome.reason is Reason.RANK_LOST else outcome.reason, outcome.detail
-    )
+    return Refuse(transfer_id, across(outcome.reason), outcome.detail)
 
 
 class Offer(Transfer):

@@ -73,7 +73,11 @@ class Outflow:
 
     def serve(self, client: Client, offer: Offer, fetch: Fetch, routes: list[Route]) -> None:
         stream = _Stream(client, offer, fetch, routes, {n: span.start for n, span in enumerate(fetch.spans)})
-        self._shares.setdefault(offer, _Share()).streams[client] = stream
+        share = self._shares.setdefault(offer, _Share())
+        share.streams[client] = stream
+        for number in list(share.tickets) if fetch.attempt else ():  # a new attempt acknowledges all of the last
+            if self.tickets[number].stream.client is client and not self.tickets[number].copying:
+                self._free(number)
         self._enqueue(stream)
         self._pump()
 

@@ -57,6 +57,11 @@ class Receive(Transfer):
         source.add(self)
 
     @property
+    def snapshot(self) -> Snapshot | None:
+        """None while the receive is queued."""
+        return self._snapshot
+
+    @property
     def floor(self) -> int:
         return 0 if self._snapshot is None else self._snapshot.floor
 

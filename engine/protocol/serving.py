@@ -18,6 +18,7 @@ from kvferry.engine.protocol.messages import (
     Fetch,
     Hello,
     Key,
+    Outcome,
     Refuse,
     Release,
     Role,
@@ -25,7 +26,7 @@ from kvferry.engine.protocol.messages import (
     Weight,
     Welcome,
 )
-from kvferry.engine.protocol.offer import Client, Offer, Refusal, refusal
+from kvferry.engine.protocol.offer import Client, Offer, Refusal, across, refusal
 from kvferry.engine.protocol.outflow import Outflow
 from kvferry.engine.protocol.transfer import Transfer
 from kvferry.engine.verdict import Reason
@@ -133,7 +134,9 @@ class Serving:
     def _release(self, client: Client, release: Release) -> None:
         key = Key(Role.SEND, release.id)
         offer = self._transfers.get(key)
-        outcome = release.outcome._replace(evidence=release.outcome.evidence[: limits.MAX_EVIDENCE], meta=None)
+        tokens, reason, detail, evidence, repairs, _ = release.outcome
+        detail, evidence = detail[: limits.MAX_DETAIL_CHARS], evidence[: limits.MAX_EVIDENCE]
+        outcome = Outcome(tokens, reason and across(reason), detail, evidence, repairs)
         self._unpark(client, release.id)
         if isinstance(offer, Offer):
             if offer.owner in (None, release.owner):
