@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +47,7 @@ class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
+        _log_as_vllm()
         layout.check_parallelism(vllm_config.parallel_config)
         self._settings = Settings.read(vllm_config.kv_transfer_config)
         self._block_tokens = [group.kv_cache_spec.block_size for group in kv_cache_config.kv_cache_groups]
@@ -154,6 +156,13 @@ class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         cls, vllm_config: Any, metric_types: Any, labelnames: list[str], per_engine_labelvalues: dict[int, list[object]]
     ) -> PromMetrics:
         return PromMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
+
+def _log_as_vllm() -> None:
+    """Unless the user has set it up, kvferry's log goes where vLLM's does."""
+    if not (ours := logging.getLogger("kvferry")).hasHandlers():
+        for handler in logging.getLogger("vllm").handlers:
+            ours.addHandler(handler)
 
 
 def _gather(value: Any) -> list[Any]:

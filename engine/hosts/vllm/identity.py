@@ -18,7 +18,10 @@ _EVEN_SAMPLES = 1024
 
 
 def salt_of(request: Any) -> bytes:
-    """The inputs that vLLM adds to its own block hashes. Empty for a request that has none."""
+    """The inputs that vLLM adds to its own block hashes. Empty for a request that has none.
+
+    Do not keep it: a request with streaming input gains media as it goes.
+    """
     lora = request.lora_request and (request.lora_request.lora_name, request.lora_request.lora_path)
     media = [(m.identifier, int(m.mm_position.offset), int(m.mm_position.length)) for m in request.mm_features]
     embeddings = None
@@ -50,7 +53,7 @@ def weights_of(model_config: Any, load_format: str) -> str:
     if load_format != "dummy" and not model_config.model_weights:  # else `model` holds only the config
         if snapshot := _SNAPSHOT.search(str(path.resolve())):
             return f"{snapshot[1].replace('--', '/')}@{snapshot[2]}"
-        if files := sorted(file for file in (path, *path.glob("*")) if file.suffix in _WEIGHT_SUFFIXES):
+        if files := sorted(file for file in (path, *path.glob("*")) if _holds_weights(file)):
             return f"files@{_digest([*files, *path.glob('config.json')])}"
         if commit := getattr(model_config.revision, "resolved", None):
             return f"{model_config.model}@{commit}"
@@ -58,6 +61,10 @@ def weights_of(model_config: Any, load_format: str) -> str:
         f"can't tell which revision of the weights {model_config.model!r} holds: "
         'name it in kv_connector_extra_config, like "weights": "llama-3-8b@r1"'
     )
+
+
+def _holds_weights(path: Path) -> bool:
+    return path.suffix in _WEIGHT_SUFFIXES and path.is_file()
 
 
 def _digest(files: list[Path]) -> str:

@@ -12,6 +12,7 @@ from kvferry.engine.hosts.vllm.metrics import DIRECTIONS, METRICS, Sample
 from kvferry.engine.verdict import Reason
 
 _BUCKETS_S = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30
+_OPTIONS: dict[str, Any] = {"counter": {}, "gauge": {"multiprocess_mode": "max"}, "histogram": {"buckets": _BUCKETS_S}}
 
 
 class Stats(KVConnectorStats):  # type: ignore[misc]
@@ -39,9 +40,8 @@ class PromMetrics(KVConnectorPromMetrics):  # type: ignore[misc]
         super().__init__(*arguments)
         self._metrics = {}
         for name, (kind, text, labels) in METRICS.items():
-            extra = {"gauge": {"multiprocess_mode": "max"}, "histogram": {"buckets": _BUCKETS_S}}.get(kind, {})
             make = getattr(self, f"_{kind}_cls")
-            self._metrics[name] = make(f"vllm:kvferry_{name}", text, [*self._labelnames, *labels], **extra)
+            self._metrics[name] = make(f"vllm:kvferry_{name}", text, [*self._labelnames, *labels], **_OPTIONS[kind])
         # A series that appears only with its first event hides that event from rate().
         zeros: list[Sample] = [(name, (), 0) for name, metric in METRICS.items() if not metric.labels]
         for direction in DIRECTIONS:

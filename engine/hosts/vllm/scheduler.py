@@ -31,7 +31,6 @@ class Stage(Enum):
 
 @dataclass
 class Tracked:
-    salt: bytes
     stage: Stage = Stage.LOCAL
     ticket: Ticket | None = None
     cached_tokens: int = 0  # vLLM's own hit, when it last asked
@@ -62,7 +61,7 @@ class SchedulerHalf:
         return commands
 
     def added(self, request: Any) -> None:
-        tracked = self._requests[request.request_id] = Tracked(salt_of(request))
+        tracked = self._requests[request.request_id] = Tracked()
         if not (self._settings.consumes and _params(request).get("do_remote_prefill")):
             return
         try:
@@ -86,7 +85,7 @@ class SchedulerHalf:
         if tracked.ticket in self._claimants:  # with n > 1 one sample loads, and the others hit what it has cached
             return None
         if tracked.stored_tokens is None:
-            tracked.stored_tokens = self._stored(request.all_token_ids[: request.num_tokens - 1], tracked.salt)
+            tracked.stored_tokens = self._stored(request.all_token_ids[: request.num_tokens - 1], request)
         return max(0, tracked.stored_tokens - cached_tokens)
 
     def allocated(self, request: Any, blocks: Sequence[list[int]], load_tokens: int) -> None:
@@ -100,7 +99,7 @@ class SchedulerHalf:
                 tracked.stored_tokens = None  # not tried, and a preempted request may want it
             return
         tokens = request.all_token_ids[: tracked.cached_tokens + load_tokens]
-        span = Span(tokens, blocks, tracked.salt, tracked.cached_tokens)
+        span = Span(tokens, blocks, salt_of(request), tracked.cached_tokens)
         tracked.from_store = tracked.stage is Stage.LOCAL
         if tracked.from_store:
             tracked.stored_tokens = 0
@@ -118,8 +117,8 @@ class SchedulerHalf:
             self.commands.append(Drop(request.request_id))
             return False, None
         computed = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens)
-        offer = self._offer(request, blocks, tracked.salt, computed)
-        save = self._save(request, blocks, tracked.salt, computed)
+        offer = self._offer(request, blocks, computed)
+        save = self._save(request, blocks, computed)
         if offer or save:
             self.commands.append(HandOver(request.request_id, offer, save))
         if offer is not None:
@@ -144,7 +143,7 @@ class SchedulerHalf:
         """A decode instance computes the last token again, so a window must end just before it."""
         return int(request.num_prompt_tokens) - ("window" in self._spec.kinds)
 
-    def _offer(self, request: Any, blocks: Sequence[list[int]], salt: bytes, computed: int) -> tuple[str, Span] | None:
+    def _offer(self, request: Any, blocks: Sequence[list[int]], computed: int) -> tuple[str, Span] | None:
         asked = self._settings.produces and _params(request).get("do_remote_decode")
         tokens = self._transfer_tokens(request)
         if not asked or request.status.name not in _COMPLETE or not 0 < tokens <= computed:
@@ -153,18 +152,18 @@ class SchedulerHalf:
             first = group.rows(tokens).start // self._block_tokens[int(group.name)]
             if blocks[int(group.name)][first] == NULL_BLOCK:  # vLLM has freed the start of the window
                 return None
-        return _new_id(), Span(request.all_token_ids[:tokens], blocks, salt, tokens)
+        return _new_id(), Span(request.all_token_ids[:tokens], blocks, salt_of(request), tokens)
 
-    def _save(self, request: Any, blocks: Sequence[list[int]], salt: bytes, computed: int) -> tuple[str, Span] | None:
+    def _save(self, request: Any, blocks: Sequence[list[int]], computed: int) -> tuple[str, Span] | None:
         if self._store is None or request.status.name not in _SOUND:
             return None
         tokens = request.all_token_ids[: self._whole_blocks(max(0, computed))]
-        if self._stored(tokens, salt) == len(tokens):
+        if self._stored(tokens, request) == len(tokens):
             return None
-        return _new_id(), Span(tokens, blocks, salt, len(tokens))
+        return _new_id(), Span(tokens, blocks, salt_of(request), len(tokens))
 
-    def _stored(self, tokens: list[int], salt: bytes) -> int:
-        return 0 if self._store is None else self._whole_blocks(self._store.match(tokens, salt=salt))
+    def _stored(self, tokens: list[int], request: Any) -> int:
+        return 0 if self._store is None else self._whole_blocks(self._store.match(tokens, salt=salt_of(request)))
 
     def _whole_blocks(self, tokens: int) -> int:
         return tokens - tokens % math.lcm(*self._block_tokens)

@@ -11,6 +11,7 @@ from typing import Any, Self, cast
 from kvferry.engine.layout.spec import CacheSpec, require_int
 from kvferry.engine.runtime.options import Keywords, Options
 from kvferry.engine.store.disk import DiskStore
+from kvferry.transport.address import Tcp
 from kvferry.transport.faults import FaultPlan
 
 SECRET_VARIABLE = "KVFERRY_SECRET"
@@ -47,11 +48,13 @@ class Settings:
             _check_store(extra, transfer_config)
         engine = {key: extra[key] for key in _ENGINE_KEYS if key in extra}
         engine |= {"secret": _secret(extra.get("secret_file")), "faults": _faults(extra.get("faults"))}
-        Options(**engine)
+        options = Options(**engine)
+        host = extra.get("host") or os.environ.get("VLLM_NIXL_SIDE_CHANNEL_HOST") or "127.0.0.1"
+        _check_host(Tcp(host, 0), guarded=options.guarded)
         return cls(
             produces=transfer_config.kv_role != "kv_consumer",
             consumes=transfer_config.kv_role != "kv_producer",
-            host=extra.get("host") or os.environ.get("VLLM_NIXL_SIDE_CHANNEL_HOST") or "127.0.0.1",
+            host=host,
             port=extra.get("port", 0),
             weights=extra.get("weights"),
             store_path=extra.get("store_path"),
@@ -81,6 +84,14 @@ class Settings:
                 "pass --disable-hybrid-kv-cache-manager, or leave store_path out"
             )
         return DiskStore(self.store_path, spec, max_bytes=self.store_max_bytes)
+
+
+def _check_host(address: Tcp, *, guarded: bool) -> None:
+    """Now, rather than when the weights have been loaded. The engine checks a name once it has resolved it."""
+    if address.wildcard:
+        raise ValueError(f"host must be an address that decode instances can dial, not {address.host}")
+    if address.ip is not None and not address.loopback and not guarded:
+        raise ValueError(f'host {address.host} is beyond loopback: set {SECRET_VARIABLE}, secret_file or "insecure"')
 
 
 def _check_store(extra: Mapping[str, Any], transfer_config: Any) -> None:

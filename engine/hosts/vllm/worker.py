@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
+
 from kvferry.engine.extent import HOLE, Extent
 from kvferry.engine.hosts.vllm.commands import NULL_BLOCK, Claim, Command, Drop, HandOver, Load, Span
 from kvferry.engine.hosts.vllm.metrics import Meter
@@ -78,7 +80,7 @@ class WorkerHalf:
                 del self._loads[request]
                 progress.loaded.add(request)
                 if handle is None or not handle.result().verified:
-                    self._refuse(request, span, 0 if handle is None else handle.result().verified_tokens, progress)
+                    self._refuse(request, span, handle, progress)
         return progress
 
     def _load(self, load: Load) -> None:
@@ -102,16 +104,31 @@ class WorkerHalf:
             if send is not None:
                 handles.append(self.engine.send(send[0], self._extent(send[1]), to=store))
 
-    def _refuse(self, request: str, span: Span, verified_tokens: int, progress: Progress) -> None:
+    def _refuse(self, request: str, span: Span, handle: BlockingHandle | None, progress: Progress) -> None:
         """Block ids let vLLM keep the verified prefix, but it takes them only for a model with one cache group."""
+        kept_tokens = span.valid_tokens  # vLLM's own hit, whose blocks other requests share
         if len(span.blocks) > 1 or "window" in self.engine.pool.spec.kinds:
             progress.failed.add(request)
-        else:  # never the blocks of vLLM's own hit, which other requests share
-            progress.bad_blocks.update(
-                span.blocks[0][max(verified_tokens, span.valid_tokens) // self._block_tokens[0] :]
-            )
+        else:
+            kept_tokens = max(kept_tokens, 0 if handle is None else handle.result().verified_tokens)
+            progress.bad_blocks.update(span.blocks[0][kept_tokens // self._block_tokens[0] :])
+        if handle is not None:
+            tables = zip(span.blocks, self._block_tokens, strict=True)
+            self._wipe(self._tables([table[kept_tokens // size :] for table, size in tables]))
+
+    def _wipe(self, tables: dict[str, list[int]]) -> None:
+        """vLLM reuses blocks as they are. Attention weights their unwritten slots by 0, which can't hide a NaN."""
+        pool = self.engine.pool
+        for group, table in tables.items():
+            blocks = torch.tensor([block for block in table if block != HOLE], dtype=torch.int64, device=pool.device)
+            for buffer in pool.spec.buffers:
+                if buffer.group == group and buffer.name in pool.views:
+                    pool.views[buffer.name].view(torch.uint8).index_fill_(0, blocks, 0)
 
     def _extent(self, span: Span) -> Extent:
+        return Extent(span.tokens, self._tables(span.blocks), salt=span.salt, valid_tokens=span.valid_tokens)
+
+    def _tables(self, blocks: Sequence[list[int]]) -> dict[str, list[int]]:
         """A back end may split each of the scheduler's blocks into several of its own."""
         pool, tables = self.engine.pool, {}
         for group in pool.held_groups:
@@ -119,10 +136,10 @@ class WorkerHalf:
             parts = self._block_tokens[index] // (pool.block_rows[group.name] * group.row_tokens)
             tables[group.name] = [
                 HOLE if block == NULL_BLOCK else block * parts + part
-                for block in span.blocks[index]
+                for block in blocks[index]
                 for part in range(parts)
             ]
-        return Extent(span.tokens, tables, salt=span.salt, valid_tokens=span.valid_tokens)
+        return tables
 
 
 def _join(settings: Settings, pool: KVPool, place: Place) -> BlockingEngine:

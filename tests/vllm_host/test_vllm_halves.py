@@ -1,0 +1,279 @@
+"""The connector's two halves, with real engines and sockets, and no vLLM."""
+
+import logging
+import shutil
+from contextlib import ExitStack
+
+import pytest
+from vllm_standins import ASK, BLOCK, HEADS, WIDTH, Instance, Request, settings
+
+TOKEN_BYTES = 2 * HEADS * WIDTH * 4
+STALE = {"chances": {"stale": 1}}
+
+
+@pytest.fixture
+def start():
+    with ExitStack() as stack:
+
+        def start(extra=(), role="kv_both", **options):
+            instance = Instance(settings(role, **{"chunk_bytes": 4096, "timeout_s": 120} | dict(extra)), **options)
+            stack.callback(instance.close)
+            return instance
+
+        yield start
+
+
+@pytest.fixture
+def store(tmp_path):
+    return {"store_path": str(tmp_path / "store"), "store_max_bytes": 1 << 26}
+
+
+def pages(instance, blocks):
+    return [tensor[blocks] for tensors in instance.tensors for tensor in tensors.values()]
+
+
+@pytest.mark.parametrize(
+    ("sender", "receiver", "moved_tokens"),
+    [
+        ({}, {}, 68),
+        ({}, {"tp": 2}, 68),
+        ({"tp": 4}, {"tp": 2}, 68),
+        ({"block": 8}, {"block": 32, "parts": 2}, 68),
+        ({"backend": "CPU_ATTN"}, {"backend": "CPU_ATTN", "tp": 2}, 80),
+    ],
+)
+def test_a_decode_instance_loads_what_it_lacks(start, sender, receiver, moved_tokens):
+    prefill, decode, offered = start(**sender), start(**receiver), Request(100, ASK)
+    request = Request(100, prefill.prefill(offered))
+    assert decode.admit(request, cached_tokens=32) == 68
+    assert not decode.holds(request, 100)
+    decode.wait(request)
+    prefill.wait(offered)
+    assert decode.holds(request, 100)
+    assert not decode.bad_blocks
+    assert prefill.samples["bytes", "send"] == decode.samples["bytes", "receive"] == moved_tokens * TOKEN_BYTES
+    assert (decode.samples["transfers", "receive", "verified"], decode.samples["tokens_admitted",]) == (1, 68)
+    decode.scheduler.allocated(request, (), 0)
+    assert decode.finish(request) == (False, None)
+
+
+def test_a_window_ends_before_the_token_that_is_computed_again(start):
+    prefill, decode = start(windows=(None, 32)), start(windows=(None, 32), tp=2)
+    request = Request(100, prefill.prefill(Request(100, ASK)))
+    assert decode.admit(request) == 99
+    decode.wait(request)
+    assert decode.holds(request, 99)
+    assert not decode.failed
+
+
+def test_a_window_whose_start_was_freed_is_not_offered(start):
+    assert not start(windows=(None, 32)).prefill(Request(95, ASK))["do_remote_prefill"]
+
+
+def test_failed_blocks_are_reported_and_wiped_and_no_others(start):
+    prefill, decode, offered = start(), start({"faults": STALE}, tp=2), Request(100, ASK)
+    request = Request(100, prefill.prefill(offered))
+    decode.admit(request, cached_tokens=32)
+    others = pages(decode, [0, *decode.free])
+    decode.wait(request)
+    prefill.wait(offered)
+    assert decode.bad_blocks == set(request.blocks[0][2:])
+    assert not any(part.any() for part in pages(decode, request.blocks[0][2:]))
+    assert decode.holds(request, 32)
+    assert all(old.equal(new) for old, new in zip(others, pages(decode, [0, *decode.free]), strict=True))
+    assert (decode.samples["transfers", "receive", "content"], decode.samples["tokens_refused",]) == (1, 68)
+    assert decode.schedule(request, 32) == 0  # or the load would repeat for ever
+
+
+def test_the_verified_prefix_of_a_failed_load_is_kept(start):
+    faults = {"chances": {"flip_bit": 0.3}, "seed": 0}
+    prefill, decode = start(), start({"faults": faults, "max_repairs": 0})
+    request = Request(300, prefill.prefill(Request(300, ASK)))
+    decode.admit(request)
+    decode.wait(request)
+    kept = len(request.blocks[0]) - len(decode.bad_blocks)
+    assert 0 < kept < len(request.blocks[0])
+    assert decode.bad_blocks == set(request.blocks[0][kept:])
+    assert decode.holds(request, kept * BLOCK)
+
+
+def test_with_several_groups_the_whole_request_fails(start):
+    prefill, decode = start(windows=(None, 32)), start({"faults": STALE}, windows=(None, 32))
+    request = Request(100, prefill.prefill(Request(100, ASK)))
+    decode.admit(request)
+    decode.wait(request)
+    assert (decode.failed, decode.bad_blocks) == ({request.request_id}, set())
+    assert not any(decode.tensors[0][f"layers.{n}.attn"][request.blocks[n % 2]].any() for n in range(4))
+
+
+@pytest.mark.parametrize(
+    ("options", "fields", "reason"),
+    [({}, {"cache_salt": "b"}, "prompt_mismatch"), ({"weights": "tiny@2"}, {}, "incompatible")],
+)
+def test_kv_that_was_made_otherwise_is_refused(start, options, fields, reason):
+    prefill, decode = start(), start(**options)
+    request = Request(40, prefill.prefill(Request(40, ASK)), **fields)
+    decode.admit(request)
+    decode.wait(request)
+    assert decode.bad_blocks == set(request.blocks[0])
+    assert decode.samples["transfers", "receive", reason] == 1
+
+
+def test_an_abort_while_loading_is_reported_once_by_each_rank(start):
+    prefill, decode = start(), start({"faults": {"chances": {"delay": 1}, "delay_s": 0.2}}, tp=2)
+    request = Request(300, prefill.prefill(offered := Request(300, ASK)))
+    decode.admit(request)
+    decode.step()
+    assert decode.finish(request, "FINISHED_ABORTED") == (False, None)
+    decode.wait(request)
+    prefill.wait(offered)
+    assert decode.samples["transfers", "receive", "cancelled"] == 1
+
+
+@pytest.mark.parametrize("why", ["aborted in the queue", "vLLM discards the match"])
+def test_a_request_that_loads_nothing_frees_the_producer_and_is_not_reported(start, why):
+    prefill, decode, offered = start(tp=2), start(tp=2), Request(40, ASK)
+    request = Request(40, prefill.prefill(offered))
+    decode.scheduler.added(request)
+    if why == "aborted in the queue":
+        decode.finish(request, "FINISHED_ABORTED")
+    else:
+        assert decode.scheduler.match(request, 0) == 40
+        decode.scheduler.allocated(request, (), 0)
+    decode.step()
+    prefill.wait(offered)
+    decode.step()
+    assert not decode.reports
+
+
+def test_an_offer_that_nobody_takes_expires(start):
+    prefill, offered = start({"lease_s": 0.05}), Request(40, ASK)
+    prefill.prefill(offered)
+    prefill.wait(offered)
+    assert prefill.samples["transfers", "send", "expired"] == 1
+
+
+def test_samples_of_one_request_wait_for_the_first(start):
+    prefill, decode = start(), start()
+    first, second = Request(40, params := prefill.prefill(Request(40, ASK))), Request(40, params)
+    decode.admit(first)
+    decode.scheduler.added(second)
+    decode.wait(first)
+    assert decode.scheduler.match(second, 0) is None
+    decode.scheduler.allocated(first, (), 0)
+    assert decode.scheduler.match(second, 32) == 0
+
+
+def test_a_bad_ticket_is_a_failed_load(start, caplog):
+    decode, request = start(), Request(40, {"do_remote_prefill": True})
+    assert decode.admit(request) == 40
+    decode.wait(request)
+    assert decode.bad_blocks == set(request.blocks[0])
+    assert "remote_request_id must be" in caplog.text
+
+
+def test_a_load_that_cannot_start_fails_only_its_request(start, caplog):
+    prefill, decode, offered = start(), start(), Request(40, ASK)
+    request = Request(40, prefill.prefill(offered), blocks=[[1, 2, 999]])
+    decode.scheduler.added(request)
+    decode.schedule(request)
+    decode.wait(request)
+    prefill.wait(offered)
+    assert decode.bad_blocks == {1, 2, 999}
+    assert "out of range" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("role", "status", "computed", "in_flight"),
+    [
+        ("kv_consumer", "FINISHED_STOPPED", 40, 0),
+        ("kv_producer", "FINISHED_ABORTED", 40, 0),
+        ("kv_producer", "FINISHED_ERROR", 40, 0),
+        ("kv_producer", "FINISHED_STOPPED", 39, 0),
+        ("kv_producer", "FINISHED_STOPPED", 40, 8),
+    ],
+)
+def test_only_a_producers_finished_prompt_is_offered(start, role, status, computed, in_flight):
+    prefill, request = start(role=role), Request(40, ASK, num_in_flight_tokens=in_flight)
+    prefill.admit(request)
+    prefill.compute(request, computed)
+    assert prefill.finish(request, status) == (False, {"do_remote_prefill": False, "do_remote_decode": False})
+    assert prefill.scheduler.take_commands() == []
+
+
+def saved(start, store, length=100):
+    first, request = start(store), Request(length)
+    assert first.prefill(request) is None
+    first.wait(request)
+    assert first.samples["transfers", "save", "verified"] == 1
+    return first
+
+
+def test_a_later_instance_loads_from_the_store(start, store):
+    saved(start, store).close()
+    later, request = start(store, tp=2), Request(120)
+    assert later.admit(request, cached_tokens=16) == 80
+    assert later.scheduler.loads_from_store(request)
+    later.wait(request)
+    assert later.holds(request, 96)
+    assert later.samples["bytes", "load"] == 80 * TOKEN_BYTES
+    assert later.admit(Request(120, cache_salt="tenant")) == 0
+    assert later.admit(Request(96)) == 80  # the last token is computed
+
+
+def test_what_is_stored_is_not_saved_again(start, store):
+    instance, request = saved(start, store), Request(100)
+    assert instance.admit(request, cached_tokens=96) == 0
+    instance.compute(request, 100)
+    assert instance.finish(request) == (False, None)
+
+
+def test_a_prefill_instance_offers_and_saves_before_one_report(start, store):
+    prefill, decode, offered = start(store), start(), Request(100, ASK)
+    request = Request(100, prefill.prefill(offered))
+    decode.admit(request)
+    decode.wait(request)
+    prefill.wait(offered)
+    assert prefill.samples["transfers", "save", "verified"] == prefill.samples["transfers", "send", "verified"] == 1
+
+
+def test_an_aborted_load_saves_nothing(start, store):
+    prefill, decode = start(), start(store | {"faults": STALE})
+    request = Request(100, prefill.prefill(Request(100, ASK)))
+    request.num_computed_tokens = decode.admit(request)  # as vLLM sets it, before any byte arrives
+    assert decode.finish(request, "FINISHED_ABORTED") == (False, None)
+    decode.wait(request)
+    assert decode.admit(Request(100)) == 0
+
+
+def test_a_failed_transfer_falls_back_on_the_store(start, store):
+    decode, request = saved(start, store), Request(100, {"do_remote_prefill": True})
+    assert decode.admit(request) == 100
+    decode.wait(request)
+    assert decode.schedule(request) == 96
+    decode.wait(request)
+    assert decode.holds(request, 96)
+
+
+def test_a_prefix_that_vanishes_after_its_match_is_tried_once(start, store):
+    instance, request = saved(start, store), Request(100)
+    assert instance.admit(request) == 96
+    shutil.rmtree(store["store_path"])
+    instance.wait(request)
+    assert instance.bad_blocks >= set(request.blocks[0][:6])
+    assert instance.schedule(request) == 0
+
+
+def test_the_store_is_left_when_the_weights_may_have_changed(start, store, caplog):
+    instance = saved(start, store)
+    with caplog.at_level(logging.WARNING):
+        instance.scheduler.leave_store()
+    assert instance.admit(Request(100)) == 0
+    instance.prefill(Request(100, seed=1))
+    assert instance.workers[0].engine.stats()["sends"] == {"verified": 1}
+    assert "not used again" in caplog.text
+
+
+def test_the_store_refuses_sliding_windows(start, store):
+    with pytest.raises(ValueError, match="disable-hybrid-kv-cache-manager"):
+        start(store, windows=(None, 32))

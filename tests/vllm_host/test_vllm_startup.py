@@ -1,0 +1,201 @@
+"""What the connector accepts and refuses: versions, settings, layouts, weights, salts and tickets."""
+
+import sys
+from types import SimpleNamespace as Object
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from vllm_standins import Request, cache_spec, rank_of, settings, spec_of, window_spec
+
+from kvferry.engine.hosts import vllm as package
+from kvferry.engine.hosts.vllm import layout
+from kvferry.engine.hosts.vllm.handshake import Ticket, read_ticket, write_ticket
+from kvferry.engine.hosts.vllm.identity import numerics_of, salt_of, weights_of
+from kvferry.engine.hosts.vllm.versions import OPT_IN, require_supported
+from kvferry.transport.address import Tcp
+
+STORE = {"store_path": "kv", "store_max_bytes": 1}
+TICKET = Ticket("abc", Tcp("127.0.0.1", 5600))
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch):
+    for name in OPT_IN, "KVFERRY_SECRET", "VLLM_NIXL_SIDE_CHANNEL_HOST":
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.mark.parametrize("version", ["0.31.0", "0.33.0", "0.320.0", "dev"])
+def test_another_version_is_refused_unless_the_user_opts_in(monkeypatch, version):
+    require_supported("0.32.1+cpu")
+    monkeypatch.setitem(sys.modules, "vllm", Object(__version__=version))
+    with pytest.raises(RuntimeError, match=f"supports vLLM 0.32.x, and this is {version}. Set {OPT_IN}=1"):
+        _ = package.KVFerryConnector
+    monkeypatch.setenv(OPT_IN, "1")
+    require_supported(version)
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ({"timeout": 3}, r"unknown keys \['timeout'\]"),
+        ({"timeout_s": "3"}, "timeout_s must be"),
+        ({"secret": "s" * 32}, "KVFERRY_SECRET"),
+        ({"secret_file": "/no/such/file"}, "can't read secret_file"),
+        ({"host": 5}, "host must be a string"),
+        ({"host": "0.0.0.0", "insecure": True}, "can dial"),
+        ({"host": "192.0.2.1"}, "beyond loopback"),
+        ({"port": -1}, "port must be"),
+        ({"faults": {"skip": 1}}, "arguments of FaultPlan"),
+        ({"store_path": "kv"}, "both store_path and store_max_bytes"),
+        ({**STORE, "role": "kv_producer"}, "kv_both"),
+        ({**STORE, "policy": "fail"}, "recompute"),
+    ],
+)
+def test_bad_settings_name_their_cause(extra, message):
+    with pytest.raises(ValueError, match=message):
+        settings(**extra)
+
+
+def test_settings_from_the_environment(monkeypatch):
+    assert (settings().host, settings().beyond_loopback) == ("127.0.0.1", False)
+    monkeypatch.setenv("KVFERRY_SECRET", "s" * 32)
+    monkeypatch.setenv("VLLM_NIXL_SIDE_CHANNEL_HOST", "192.0.2.1")
+    assert (settings().host, settings().beyond_loopback) == ("192.0.2.1", True)
+    assert "s" * 32 not in repr(settings())
+
+
+def test_each_worker_has_two_ports_of_its_own():
+    assert [settings(port=5600).ports(slot) for slot in range(2)] == [(5600, 5601), (5602, 5603)]
+    with pytest.raises(ValueError, match="too high"):
+        settings(port=65533).ports(1)
+
+
+@pytest.mark.parametrize(
+    ("spec", "options", "message"),
+    [
+        (cache_spec("MambaSpec"), {}, "is a MambaSpec"),
+        (cache_spec(kv_quant_mode=Object(name="NVFP4")), {}, "quantized as NVFP4"),
+        (cache_spec(tokens_per_state=4), {}, "one entry for each token"),
+        (cache_spec(num_heads=8), {}, "one entry for each token"),
+        (cache_spec(), {"backend": "ROCM_ATTN"}, "back end ROCM_ATTN"),
+        (cache_spec(), {"parts": 3}, "is not 48 blocks"),
+        (window_spec(64), {"backend": "CPU_ATTN"}, "sliding window"),
+    ],
+)
+def test_a_layout_that_is_not_understood_is_refused(spec, options, message):
+    with pytest.raises(ValueError, match=f"layer 'layers.0.attn': .*{message}"):
+        layout.read_pages(*rank_of([spec], **options))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"decode_context_parallel_size": 2},
+        {"prefill_context_parallel_size": 2},
+        {"distributed_executor_backend": "external_launcher"},
+    ],
+)
+def test_other_kinds_of_parallelism_are_refused(change):
+    plain = {
+        "decode_context_parallel_size": 1,
+        "prefill_context_parallel_size": 1,
+        "distributed_executor_backend": "mp",
+    }
+    layout.check_parallelism(Object(**plain))
+    with pytest.raises(ValueError, match="does not support"):
+        layout.check_parallelism(Object(**plain | change))
+
+
+def test_the_fingerprint_covers_weights_and_packing():
+    ranks = [{}, {"backend": "FLASHINFER"}, {"cache_dtype": "fp8"}, {"backend": "CPU_ATTN"}]
+    ranks.append({"backend": "CPU_ATTN", "isa": "amx"})
+    specs = [spec_of(*rank_of([cache_spec()], **options)) for options in ranks]
+    specs.append(spec_of(*rank_of([cache_spec()]), weights="tiny@2"))
+    assert len({spec.fingerprint for spec in specs}) == len(specs)
+
+
+@pytest.mark.parametrize(("tp", "heads"), [(2, 2), (4, 1), (8, 1)])
+def test_the_fingerprint_does_not_depend_on_sharding(tp, heads):
+    sharded = spec_of(*rank_of([cache_spec(num_heads=heads, num_kv_heads=heads)], tp=tp))
+    assert sharded.fingerprint == spec_of(*rank_of([cache_spec()])).fingerprint
+
+
+def test_mla_has_one_head_on_any_number_of_ranks():
+    latent = cache_spec("MLAAttentionSpec", num_heads=1, num_kv_heads=1, max_tp_shards=1)
+    assert {buffer.heads for buffer in spec_of(*rank_of([latent], backend="FLASHMLA", tp=8)).buffers} == {1}
+
+
+def model_config(model, **fields):
+    known = {"model_weights": "", "revision": None, "dtype": torch.bfloat16, "quantization": None, "hf_overrides": {}}
+    return Object(model=str(model), **known | {"hf_text_config": Object()} | fields)
+
+
+def test_weights_in_a_folder_are_named_by_their_content(tmp_path):
+    tensors = {f"layer.{n}": torch.rand(4096) for n in range(8)}
+    for name, changed in ("a", {}), ("copy", {}), ("tuned", {"layer.5": torch.rand(4096)}):
+        (tmp_path / name).mkdir()
+        save_file(tensors | changed, tmp_path / name / "model.safetensors")
+    a, copy, tuned = (weights_of(model_config(tmp_path / name), "auto") for name in ("a", "copy", "tuned"))
+    assert a == copy != tuned
+
+
+def test_hub_weights_are_named_by_their_commit(tmp_path):
+    snapshot = tmp_path / "models--org--model" / "snapshots" / ("c" * 40)
+    by_name = model_config("org/model", revision=Object(resolved="c" * 40))
+    assert weights_of(model_config(snapshot), "auto") == weights_of(by_name, "auto") == f"org/model@{'c' * 40}"
+    for config, load_format in (model_config("org/model"), "auto"), (by_name, "dummy"):
+        with pytest.raises(ValueError, match="which revision"):
+            weights_of(config, load_format)
+
+
+def test_flags_that_change_the_kv_are_told_apart():
+    rope = Object(rope_parameters={"rope_type": "yarn"})
+    changes = (
+        {},
+        {"dtype": torch.float16},
+        {"quantization": "fp8"},
+        {"hf_overrides": {"a": 1}},
+        {"hf_text_config": rope},
+    )
+    assert len({numerics_of(model_config("m", **change)) for change in changes}) == len(changes)
+
+
+def test_the_salt_covers_all_that_decides_the_kv():
+    def image(identifier, offset):
+        return [Object(identifier=identifier, mm_position=Object(offset=offset, length=4))]
+
+    def requests():
+        yield Request(8)
+        yield from (Request(8, cache_salt=salt) for salt in "ab")
+        yield from (
+            Request(8, lora_request=Object(lora_name=name, lora_path=path)) for name, path in ("ax", "bx", "ay")
+        )
+        yield from (Request(8, mm_features=image(*place)) for place in (("a", 0), ("b", 0), ("a", 1)))
+        yield from (Request(8, prompt_embeds=torch.full((8, 4), n, dtype=torch.bfloat16)) for n in (1, 2))
+
+    salts = [salt_of(request) for request in requests()]
+    assert len(set(salts)) == len(salts)
+    assert salts == [salt_of(request) for request in requests()]
+
+
+def test_a_ticket_is_read_as_it_was_written():
+    assert read_ticket(write_ticket(TICKET, "engine", [[1]], 5), beyond_loopback=False) == TICKET
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        *[("remote_request_id", value) for value in (None, "", "a b", "x" * 257, ["a"])],
+        *[("remote_host", value) for value in (None, "", "a/b", "user@host", ":::", "192.0.2.1", "example.invalid")],
+        *[("remote_port", value) for value in (None, 0, 65536, "80", True)],
+    ],
+)
+def test_a_bad_ticket_names_its_key(key, value):
+    with pytest.raises(ValueError, match=key):
+        read_ticket(write_ticket(TICKET, "engine", [[1]], 5) | {key: value}, beyond_loopback=False)
+
+
+def test_a_guarded_instance_takes_tickets_of_other_machines():
+    ticket = Ticket("abc", Tcp("2001:db8::1", 5600))
+    assert read_ticket(write_ticket(ticket, "engine", [[1]], 5), beyond_loopback=True) == ticket
