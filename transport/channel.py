@@ -10,6 +10,7 @@ import asyncio
 import itertools
 import os
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Generic, Protocol, TypeVar
@@ -30,6 +31,7 @@ MAX_QUEUED_FRAMES = 1 << 16
 
 _FRAMES_PER_TURN = 64  # then the loop gets its turn
 _LINGER_MS = 300
+_START_DESCRIPTORS = 12
 _PROBE_GAPS_S = 0.0, 0.02, 0.1, 0.4, 1.5
 # Plain ints: arithmetic on pyzmq's enums costs more than the calls themselves.
 _EVENTS, _POLLIN, _NOBLOCK, _RCVMORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK), int(zmq.RCVMORE)
@@ -66,6 +68,7 @@ class Switchboard(Generic[M]):
         self._events = events
         self._listener = listener
         self._keys = keys
+        _require_descriptors(listener)
         self._context: zmq.Context[Socket] = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, 1 << 14)
         self._readers: dict[Socket, Callable[[], object]] = {}
@@ -292,3 +295,13 @@ class Switchboard(Generic[M]):
         for link in list(self._identities):
             self.send(link, [])
         self._events.idle()
+
+
+def _require_descriptors(listener: Listener) -> None:
+    """ZeroMQ aborts the whole process if they run out while it starts its threads."""
+    with ExitStack() as spares:
+        try:
+            for _ in range(_START_DESCRIPTORS):
+                spares.enter_context(listener.socket.dup())
+        except OSError as error:
+            raise OSError(error.errno, f"can't listen at {listener.address}: {error.strerror}") from None
