@@ -8,6 +8,7 @@ from argparse import ArgumentTypeError
 from collections.abc import Callable
 from fractions import Fraction
 from itertools import accumulate
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
 
 from kvferry.engine.cli.errors import UsageError
@@ -20,6 +21,7 @@ Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 T = TypeVar("T")
 
 MAX_RANKS = 1024
+MAX_COUNT = 1 << 40
 
 _NUMBER = r"(\d+(?:_\d+)*(?:\.\d*)?|\.\d+)\s*"
 
@@ -42,6 +44,8 @@ def count(text: str) -> int:
         plain = plain.replace(",", "")
     if match := re.fullmatch(_NUMBER + r"([km]?)", plain):
         value = Fraction(match[1].replace("_", "")) * {"": 1, "k": 1 << 10, "m": 1 << 20}[match[2]]
+        if value > MAX_COUNT:
+            raise ArgumentTypeError(f"{text!r} is too large: the most is {MAX_COUNT:,}")
         if value > 0 and value.denominator == 1:
             return int(value)
     raise ArgumentTypeError(f"{text!r} is not a positive whole number, such as 4096 or 128k")
@@ -51,9 +55,21 @@ def listed(item: Callable[[str], T]) -> Callable[[str], list[T]]:
     """A comma-separated list without its repeats: `type=listed(count)` reads `256,1k,4k`."""
 
     def comma_separated(text: str) -> list[T]:
+        if re.search(r"\d,0\d\d\b", text):
+            raise ArgumentTypeError(f"commas separate the values of {text!r}: write 4096 or 4k for 4,096")
         return list(dict.fromkeys(item(part.strip()) for part in text.strip().removesuffix(",").split(",")))
 
     return comma_separated
+
+
+def path(text: str) -> Path:
+    """With `~` expanded, which a shell leaves alone in `--out=~/timings`."""
+    if not text:
+        raise ArgumentTypeError("the path is empty")
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise ArgumentTypeError(f"{text!r} names no user's home: your own is ~/") from None
 
 
 class Parallel(NamedTuple):

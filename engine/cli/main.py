@@ -26,9 +26,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `kvferry plan ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
         return 128 + signal.SIGPIPE
-    except (CommandError, OSError) as error:
+    except CommandError as error:
         print(f"kvferry: error: {error}", file=sys.stderr)
-        return error.status if isinstance(error, CommandError) else 1
+        return error.status
+    except OSError as error:
+        place = error.filename2 or error.filename
+        print("kvferry: error:", f"{place}: {error.strerror}" if place else error, file=sys.stderr)
+        return 1
     return status
 
 

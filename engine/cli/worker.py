@@ -28,6 +28,10 @@ class Link:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
+    def fileno(self) -> int:
+        """Readable when `receive` would not wait."""
+        return self._connection.fileno()
+
     def send(self, message: Any) -> None:
         self._post(message=message)
 

@@ -31,6 +31,7 @@ _FAMILIES = {
     "tokens_total": ("Tokens that receives set out to fetch, by whether the verdict admitted them", "outcome"),
     "frames_dropped_total": ("Frames that were malformed or out of place",),
     "connections_refused_total": ("Connections to a data plane that were turned away",),
+    "files_damaged_total": ("Files of a store that were found missing or damaged",),
     "transfers_pending": ("Transfers that have no verdict yet",),
     "staging_bytes": ("The fixed size of staging",),
     "staging_used_bytes": ("Staging that is in use",),
@@ -127,8 +128,8 @@ def _samples(stats: dict[str, Any], *, broken: bool) -> Iterator[tuple[str, tupl
         yield "bytes_total", (direction,), stats[f"bytes_{direction}"]
     for outcome in "admitted", "refused":
         yield "tokens_total", (outcome,), stats[f"tokens_{outcome}"]
-    yield "frames_dropped_total", (), stats["frames_dropped"]
-    yield "connections_refused_total", (), stats["connections_refused"]
+    for counter in "frames_dropped", "connections_refused", "files_damaged":
+        yield f"{counter}_total", (), stats[counter]
     yield "transfers_pending", (), stats["pending"]
     yield "staging_bytes", (), stats["staging_bytes"]
     yield "staging_used_bytes", (), stats["staging_used_bytes"]

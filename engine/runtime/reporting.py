@@ -17,7 +17,7 @@ from kvferry.engine.verdict import Reason, Verdict
 log = logging.getLogger("kvferry")
 
 _ROUTINE = Reason.CANCELLED, Reason.MISS
-_COUNTERS = "bytes_sent", "bytes_received", "bytes_saved", "repairs", "frames_dropped", "frames_late"
+_COUNTERS = "bytes_sent", "bytes_received", "bytes_saved", "repairs", "frames_dropped", "frames_late", "files_damaged"
 
 
 @dataclass(frozen=True)
@@ -47,10 +47,11 @@ class Reporter:
         self._tokens_admitted += admitted
         self._tokens_refused += len(lacked) - admitted
         self._repairs[role] += verdict.repairs
-        if not verdict.verified:  # %r, because some of the text is a peer's
+        if not verdict.verified:
             level = logging.INFO if verdict.reason in _ROUTINE else logging.WARNING
             if log.isEnabledFor(level):
-                log.log(level, "%s %r: %r%s", role.value, transfer_id, str(verdict), peer and f" (peer {peer!r})")
+                story = _printable(f"{verdict}{peer and f' (peer {peer})'}")
+                log.log(level, "%s %r: %s", role.value, transfer_id, story)
         if self.observers:
             phases = tuple((state.value, start, end) for (state, start), (_, end) in pairwise(finish.history))
             report = Report(role.value, transfer_id, peer, verdict, finish.size_bytes, phases)
@@ -83,3 +84,8 @@ class Reporter:
             "staging_bytes": node.serving.outflow.staging.size_bytes + inflow.arena.size_bytes,
             "staging_used_bytes": node.serving.outflow.staging.used_bytes + inflow.arena.used_bytes,
         }
+
+
+def _printable(text: str) -> str:
+    """Some of the text is a peer's, and must not start a log line of its own."""
+    return text if text.isprintable() else "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

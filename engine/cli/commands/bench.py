@@ -21,7 +21,7 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         epilog="example: kvferry bench config.json --tokens 8k --transport tcp --parallel tp=2/tp=1",
     )
     add = parser.add_argument
-    add("config", nargs="?", metavar="CONFIG", help="a config.json, its folder or a saved spec (default: Llama-3-8B)")
+    add("config", type=arguments.path, nargs="?", metavar="CONFIG", help=f"{flags.CONFIG_HELP} (default: Llama-3-8B)")
     add("--tokens", type=arguments.count, default=4096, metavar="N", help="the prompt's length (default: 4096)")
     add("--transport", type=flags.transport, default="shm", metavar="NAME", help="shm, tcp or nixl (default: shm)")
     add("--parallel", type=flags.sides, default="tp=1", metavar="SETUP", help=flags.PARALLEL_HELP)
@@ -30,13 +30,14 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from kvferry.engine.cli.measure import models
+    from kvferry.engine.cli.measure import models, runtime
     from kvferry.engine.cli.measure.crew import Crew
 
     dtypes = args.dtype, args.kv_dtype
     model = models.from_file(args.config, *dtypes) if args.config else models.default(*dtypes)
     case = flags.transfer_case(args, model.name, args.tokens, args.transport, args.parallel)
     models.check([model], [case])
+    runtime.warn_if_busy()
     with Crew() as crew, progress(total=1, desc=str(case), bar_format="timing {desc}"):
         result = crew.measure(case, model, args.repeats)
     if result.error is not None:
@@ -57,8 +58,9 @@ def _text(row: dict[str, Any]) -> str:
         [name, *(f"{row[f'{prefix}{key}_ms']:,.2f} ms" for key in ("median", "min", "max")), f"{speed:.2f} GB/s"]
         for name, prefix, speed in (("kvferry", "", row["gb_per_s"]), ("memcpy", "memcpy_", row["memcpy_gb_per_s"]))
     ]
+    runs = f"{row['repeats']} run{'s' * (row['repeats'] > 1)}"
     return (
         f"{format_table(['', 'median', 'fastest', 'slowest', 'speed'], lines)}\n\n"
-        f"kvferry reaches {row['memcpy_ratio']:.2f} of memcpy, over {row['repeats']} runs of each. "
+        f"kvferry reaches {row['memcpy_ratio']:.2f} of memcpy, over {runs} of each. "
         "Every run was verified, and the last one's bytes equal the source."
     )

@@ -28,8 +28,8 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         epilog="example: kvferry collect config.json --tokens 256,1k,4k --transport shm,tcp --out timings",
     )
     add = parser.add_argument
-    add("configs", nargs="*", metavar="CONFIG", help="a model's config.json or its folder, or a saved spec")
-    add("--out", type=Path, required=True, metavar="DIR", help="the folder of the table and its manifest")
+    add("configs", type=arguments.path, nargs="*", metavar="CONFIG", help=flags.CONFIG_HELP)
+    add("--out", type=arguments.path, required=True, metavar="DIR", help="the folder of the table and its manifest")
     lengths, planes = arguments.listed(arguments.count), arguments.listed(flags.transport)
     add("--tokens", type=lengths, action="extend", metavar="N,N", help="prompt lengths (default: 256,1024,4096)")
     add("--transport", type=planes, action="extend", metavar="NAME,NAME", help="of shm, tcp and nixl (default: shm)")
@@ -48,12 +48,12 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
 def run(args: argparse.Namespace) -> int:
     if not args.configs and not args.prefill:
         raise UsageError("name a model: give a CONFIG, or --prefill MODEL")
-    from kvferry.engine.cli.measure import models
+    from kvferry.engine.cli.measure import models, runtime
     from kvferry.engine.cli.measure.crew import Crew
     from kvferry.engine.cli.measure.publish import sole_writer
     from kvferry.engine.cli.measure.table import MANIFEST, TABLE
 
-    folder = args.out.expanduser()
+    folder = args.out
     by_name = {model.name: model for model in models.gather(args.configs, args.prefill, args.dtype, args.kv_dtype)}
     cases = _cases(args, list(by_name.values()))
     models.check(by_name.values(), cases)
@@ -62,6 +62,9 @@ def run(args: argparse.Namespace) -> int:
         missing = [case for case in cases if case not in table.results or table.results[case].error is not None]
         if kept := len(cases) - len(missing):
             note(f"{kept} of these {len(cases)} cases are in the table already")
+        table.save(folder)  # so that a folder that can't take it is refused before anything is timed
+        if missing:
+            runtime.warn_if_busy()
         with progress(missing, unit="case") as bar:
             for case in bar:
                 bar.set_description_str(str(case))
@@ -96,10 +99,10 @@ def _resume(folder: Path, models: list[Model], cases: list[Case]) -> Table:
 
     now = runtime.describe(gpus=any(case.device != "cpu" for case in cases))
     table = Table.load(folder) or Table(now)
-    if changes := runtime.differences(table.runtime, now):
-        raise UsageError(f"{folder} has timings from another runtime ({'; '.join(changes)}): give --out another folder")
-    table.runtime |= now
     timed = {(case.model, case.kind) for case, result in table.results.items() if result.error is None}
+    if timed and (changes := runtime.differences(table.runtime, now)):
+        raise UsageError(f"{folder} has timings from another runtime ({'; '.join(changes)}): give --out another folder")
+    table.runtime = table.runtime | now if timed else now  # with no timing to mix, a mended install may go on
     for model in models:
         new = model.profile()
         old = table.models.get(model.name, new)

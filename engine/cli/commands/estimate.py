@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvferry.engine.cli import arguments
@@ -16,6 +15,8 @@ if TYPE_CHECKING:
     from kvferry.engine.cli.measure.forecast import Forecast
     from kvferry.engine.cli.measure.table import Table
 
+_CHART = "estimate.png"
+
 
 def add_parser(subparsers: arguments.Subparsers) -> None:
     parser = subparsers.add_parser(
@@ -26,7 +27,7 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         epilog="example: kvferry estimate timings --tokens 3000 --transport shm --plot chart.png",
     )
     add = parser.add_argument
-    add("folder", type=Path, metavar="DIR", help="the --out folder of `kvferry collect`")
+    add("folder", type=arguments.path, metavar="DIR", help="the --out folder of `kvferry collect`")
     add("--tokens", type=arguments.count, required=True, metavar="N", help="the prompt's length")
     add("--model", metavar="NAME", help="only this model")
     add("--transport", type=flags.transport, metavar="NAME", help="only this transport")
@@ -35,7 +36,9 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
     add("--block-tokens", type=arguments.count, metavar="N", help="only this block size")
     add("--wrapped", action=argparse.BooleanOptionalAction, help="only wrapped pools, or only allocated ones")
     add("--readback", action=argparse.BooleanOptionalAction, help="only with readback, or only without")
-    add("--plot", nargs="?", const="estimate.png", metavar="FILE", help="draw a chart (default: estimate.png)")
+    add(
+        "--plot", type=arguments.path, nargs="?", const=_CHART, metavar="FILE", help=f"draw a chart (default: {_CHART})"
+    )
     arguments.add_json(parser)
     parser.set_defaults(run=run)
 
@@ -43,8 +46,10 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
 def run(args: argparse.Namespace) -> int:
     from kvferry.engine.cli.measure.table import MANIFEST, TABLE, Table
 
-    folder = args.folder.expanduser()
+    folder = args.folder
     folder = folder.parent if folder.name in (TABLE, MANIFEST) and folder.is_file() else folder
+    if folder.is_file():
+        raise UsageError(f"{folder} is a file: give the --out folder of `kvferry collect`")
     if (table := Table.load(folder)) is None:
         raise UsageError(f"{folder} holds no table: make one with `kvferry collect CONFIG --out {folder}`")
     chosen, warnings = _choose(table, args), list(_warnings(table))
@@ -54,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
     if args.plot is not None:
         from kvferry.engine.cli.measure.plot import draw
 
-        draw(chosen, args.tokens, Path(args.plot).expanduser())
+        draw(chosen, args.tokens, args.plot)
         note(f"drew {args.plot}")
     if not args.json:
         print("\n\n".join("\n".join(_text(*pair, args.tokens)) for pair in zip(chosen, estimates, strict=True)))
@@ -70,14 +75,14 @@ def _choose(table: Table, args: argparse.Namespace) -> list[Forecast]:
     from kvferry.engine.cli.measure.forecast import forecasts
 
     if not (found := forecasts(table)):
-        raise UsageError(
-            f"no transfer in {args.folder} has a time: mend what its `error` column says, and collect again"
-        )
-    filters = "model", "transport", "device", "block_tokens", "wrapped", "readback"
+        errors = [f" ({result.case}: {result.error})" for result in table.results.values() if result.error]
+        raise UsageError(f"no transfer in {args.folder} has a time{''.join(errors[:1])}: run `kvferry collect` again")
+    filters = "transport", "device", "block_tokens", "wrapped", "readback"
     chosen = [
         forecast
         for forecast in found
         if all(getattr(args, name) in (None, getattr(forecast.series, name)) for name in filters)
+        and (args.model is None or args.model.casefold() == forecast.series.model.casefold())
         and args.parallel in (None, (forecast.series.prefill, forecast.series.decode))
     ]
     if not chosen:

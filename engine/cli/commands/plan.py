@@ -6,6 +6,7 @@ import argparse
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvferry.engine.cli import arguments
@@ -27,7 +28,7 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         epilog="example: kvferry plan config.json --tokens 32k --prefill tp=4 --decode tp=2,pp=2",
     )
     add = parser.add_argument
-    add("config", metavar="CONFIG", help="a model's config.json or its folder, or a spec saved from CacheSpec.to_dict")
+    add("config", type=arguments.path, metavar="CONFIG", help="a model's config.json or its folder, or a saved spec")
     add("--tokens", type=arguments.count, default=4096, metavar="N", help="the prompt's length (default: 4096)")
     for side in "prefill", "decode":
         add(f"--{side}", type=arguments.parallel, default=Parallel(), metavar="tp=N,pp=N", help=f"the {side} ranks")
@@ -52,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _load(path: str, dtype: str | None, kv_dtype: str | None) -> tuple[CacheSpec, int]:
+def _load(path: Path, dtype: str | None, kv_dtype: str | None) -> tuple[CacheSpec, int]:
     from kvferry.engine.layout.hf.fields import Fields
     from kvferry.engine.layout.hf.reader import read_layout
     from kvferry.engine.layout.spec import CacheSpec

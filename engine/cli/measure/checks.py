@@ -33,7 +33,7 @@ _REMEDIES = {
 
 
 class Check(NamedTuple):
-    """A check is skipped when an optional part is absent."""
+    """A check is skipped when an optional part is absent, or a part that it needs has failed."""
 
     name: str
     status: Literal["ok", "failed", "skipped"]
@@ -77,26 +77,38 @@ def run_checks() -> Iterator[Check]:
     """Each runs in other processes, so that a crash in a library is only a failed check."""
     gpus, nixl = _gpus(), any(map(runtime.version, runtime.NIXL))
     with Crew() as crew:
-        yield (direct := _transfer(crew, "transport shm", _REMEDIES["shm"], "shm"))
-        yield _transfer(crew, "transport shm, wrapped", _REMEDIES["shm"], "shm", wrapped=True)
-        yield _transfer(crew, "transport tcp", _REMEDIES["tcp"], "tcp")
-        if nixl:
-            yield _transfer(crew, "transport nixl", _REMEDIES["nixl"], "nixl")
+        if (error := crew.load_kernels("cpu")) is not None:  # every transfer would fail, and with the wrong remedy
+            yield Check("kernels cpu", "failed", error, _NUMBA)
+            yield Check(
+                "transports", "skipped", "they are tried with the cpu kernels", "mend those, and run this again"
+            )
         else:
-            yield Check("transport nixl", "skipped", "nixl is not installed", "for RDMA: pip install nixl")
-        plane = "shm" if direct.status == "ok" else "tcp"
-        yield _transfer(crew, "kernels cpu", _NUMBA, plane, kernels="cpu")
-        if not gpus:
-            if os.environ.get("TRITON_INTERPRET", "1") == "1":
-                yield _transfer(crew, "kernels triton, interpreted", _TRITON, plane, kernels="triton")
-            built = torch.version.cuda or torch.version.hip
-            remedy = "check the driver and CUDA_VISIBLE_DEVICES" if built else "install a CUDA or ROCm build of torch"
-            yield Check("kernels triton, on a GPU", "skipped", "torch finds no GPU", f"for a GPU: {remedy}")
-        for gpu in gpus:
-            yield _transfer(crew, f"kernels triton, {gpu}", _TRITON, plane, device=gpu)
+            yield (shm := _transfer(crew, "transport shm", _REMEDIES["shm"], "shm"))
+            yield _transfer(crew, "transport shm, wrapped", _REMEDIES["shm"], "shm", wrapped=True)
+            yield (tcp := _transfer(crew, "transport tcp", _REMEDIES["tcp"], "tcp"))
             if nixl:
+                yield _transfer(crew, "transport nixl", _REMEDIES["nixl"], "nixl")
+            else:
+                yield Check("transport nixl", "skipped", "nixl is not installed", "for RDMA: pip install nixl")
+            if "ok" in (shm.status, tcp.status):
+                yield from _kernels(crew, "shm" if shm.status == "ok" else "tcp", gpus)
+            else:
+                yield Check("kernels", "skipped", "they are tried over shm or tcp", "mend one, and run this again")
+            for gpu in gpus if nixl else ():
                 yield _transfer(crew, f"transport nixl, {gpu}", _REMEDIES["nixl"], "nixl", device=gpu)
     yield from map(against_reference, gpus)
+
+
+def _kernels(crew: Crew, plane: str, gpus: list[str]) -> Iterator[Check]:
+    yield _transfer(crew, "kernels cpu", _NUMBA, plane, kernels="cpu")
+    for gpu in gpus:
+        yield _transfer(crew, f"kernels triton, {gpu}", _TRITON, plane, device=gpu)
+    if not gpus:
+        if os.environ.get("TRITON_INTERPRET", "1") == "1":
+            yield _transfer(crew, "kernels triton, interpreted", _TRITON, plane, kernels="triton")
+        built = torch.version.cuda or torch.version.hip
+        remedy = "check the driver and CUDA_VISIBLE_DEVICES" if built else "install a CUDA or ROCm build of torch"
+        yield Check("kernels triton, on a GPU", "skipped", "torch finds no GPU", f"for a GPU: {remedy}")
 
 
 def against_reference(device: str) -> Check:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
+from multiprocessing.connection import wait
 from typing import Any, Self
 
 from kvferry.engine.cli.errors import CommandError
@@ -42,8 +43,19 @@ class Crew:
                 return self._recompute(case, model, repeats)
             return self._transfer(case, model, repeats, kernels)
         except CommandError as error:
-            self.__exit__(type(error), error, None)
-            return Result(case, error=" ".join(str(error).split()))
+            return Result(case, error=self._dismiss(error))
+
+    def load_kernels(self, kernels: str) -> str | None:
+        """Why a back end can't be loaded for the CPU, or None."""
+        try:
+            _ask(self._hire(2), "load", kernels=kernels)
+        except CommandError as error:
+            return self._dismiss(error)
+        return None
+
+    def _dismiss(self, error: CommandError) -> str:
+        self.__exit__(type(error), error, None)
+        return " ".join(str(error).split())
 
     def _transfer(self, case: Case, model: Model, repeats: int, kernels: str) -> Result:
         prefill, decode = model.shards(case)
@@ -102,4 +114,10 @@ def _runs(ranks: Sequence[Worker], receivers: Sequence[Worker]) -> Iterator[tupl
 def _ask(workers: Sequence[Worker], step: str, /, **arguments: Any) -> list[Any]:
     for worker in workers:
         worker.send([step, arguments])
-    return [worker.receive(_PATIENCE_S) for worker in workers]
+    answers: dict[Worker, Any] = {}
+    while waiting := [worker for worker in workers if worker not in answers]:
+        # In the order that they come: a worker that dies is the cause, and the others would only time out.
+        if not (ready := wait([worker.fileno() for worker in waiting], _PATIENCE_S)):
+            raise CommandError(f"the {waiting[0].name} process did not answer in {_PATIENCE_S:g} s")
+        answers |= {worker: worker.receive() for worker in waiting if worker.fileno() in ready}
+    return [answers[worker] for worker in workers]

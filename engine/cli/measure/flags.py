@@ -10,6 +10,7 @@ from kvferry.engine.cli.arguments import Parallel
 from kvferry.engine.cli.measure.case import Case
 
 TRANSPORTS = "shm", "tcp", "nixl"
+CONFIG_HELP = "a model's config.json or its folder, or a saved spec"
 PARALLEL_HELP = "the ranks of both sides (tp=2), or of each (tp=4/tp=2,pp=2); each rank is a process"
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -53,9 +54,9 @@ def default(dtype: str | None, kv_dtype: str | None) -> Model:
     return from_config("llama-3-8b", {"model_type": "llama", **config}, dtype, kv_dtype)
 
 
-def from_file(path: str, dtype: str | None, kv_dtype: str | None) -> Model:
+def from_file(path: Path, dtype: str | None, kv_dtype: str | None) -> Model:
     """A config.json, its folder, or a saved spec. A model is named after the file, or a config.json's folder."""
-    place = Path(path).expanduser().absolute()
+    place = path.absolute()
     try:
         data = Fields.load(path).values
         if "buffers" not in data or "groups" not in data:
@@ -76,7 +77,7 @@ def from_config(name: str, config: Mapping[str, Any], dtype: str | None, kv_dtyp
     return Model(name, CacheSpec(name, layout.buffers, layout.groups), layout.layers, config)
 
 
-def gather(configs: Sequence[str], prefills: Sequence[str], dtype: str | None, kv_dtype: str | None) -> list[Model]:
+def gather(configs: Sequence[Path], prefills: Sequence[str], dtype: str | None, kv_dtype: str | None) -> list[Model]:
     """Each of `prefills` joins the config that describes it, or else is one more model."""
     models = [from_file(path, dtype, kv_dtype) for path in configs]
     for weights in dict.fromkeys(prefills):
@@ -104,18 +105,23 @@ def check(models: Iterable[Model], cases: Iterable[Case]) -> None:
 
 
 def _name(place: Path) -> str:
-    if place.is_dir():
-        return place.resolve().name
-    return (place.parent.resolve().name or place.stem) if place.name == "config.json" else place.stem
+    if not place.is_dir() and place.name != "config.json":
+        return place.stem
+    folder = (place if place.is_dir() else place.parent).resolve()
+    if folder.parent.name == "snapshots":  # the hub's cache: models--OWNER--NAME/snapshots/COMMIT
+        return folder.parents[1].name.rpartition("--")[2] or folder.name
+    return folder.name or "model"
 
 
 def _with_weights(weights: str, dtype: str | None, kv_dtype: str | None) -> Model:
     if find_spec("transformers") is None:
         raise UsageError("--prefill needs transformers: pip install 'transformers>=5.27,<6' (kvferry's `demo` extra)")
-    if (folder := Path(weights).expanduser()).is_dir():
-        weights, model = str(folder), from_file(weights, dtype, kv_dtype)
+    if (folder := Path(os.path.expanduser(weights))).is_dir():  # noqa: PTH111 - pathlib raises for an unknown user
+        weights, model = str(folder), from_file(folder, dtype, kv_dtype)
     elif folder.exists():
         raise UsageError(f"--prefill takes a folder with a model's weights, or a hub name, and {weights} is a file")
+    elif weights.startswith((".", "/", "~")) or weights.endswith("/") or weights.count("/") > 1:
+        raise UsageError(f"--prefill {weights} does not exist: give a folder with a model's weights, or a hub name")
     else:
         from huggingface_hub import hf_hub_download
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from kvferry.engine.cli.errors import UsageError
+from kvferry.engine.cli.errors import CommandError, UsageError
 
 _CURRENT = ".current"
 _OWN = ".kvferry-"
@@ -48,6 +48,11 @@ def publish(folder: Path, files: Mapping[str, bytes]) -> None:
             _remove(leftover)
 
 
+def orphaned(folder: Path, name: str) -> bool:
+    """Whether a published file was copied or moved here without what it links to."""
+    return (folder / name).is_symlink() and not (folder / name).exists() and not (folder / _CURRENT).exists()
+
+
 def _adopt(folder: Path, names: list[str]) -> None:
     """Turn the names into links without changing what they show: nothing at first, or a copied folder's files."""
     shown = {name: (folder / name).read_bytes() for name in names if (folder / name).exists()}
@@ -77,7 +82,12 @@ def _fresh(folder: Path) -> Path:
 
 def _link(path: Path, target: Path) -> None:
     draft = _fresh(path.parent)
-    draft.symlink_to(target)
+    try:
+        draft.symlink_to(target)
+    except OSError as error:
+        raise CommandError(
+            f"can't make a symbolic link in {path.parent} ({error.strerror}): collect on a local disk, then copy"
+        ) from None
     draft.replace(path)
     _sync(path.parent)
 

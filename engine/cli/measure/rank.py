@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import logging
 import os
@@ -23,6 +24,7 @@ from kvferry.engine.layout.spec import CacheSpec
 from kvferry.engine.runtime.engine import Engine
 from kvferry.engine.runtime.group import RankGroup
 from kvferry.engine.runtime.options import KernelChoice
+from kvferry.kernels import select
 
 TIMEOUT_S = 120.0
 
@@ -50,6 +52,9 @@ class Rank:
     def __init__(self) -> None:
         self.stack = AsyncExitStack()
         self._copied: list[Any] = []
+
+    async def load(self, kernels: str) -> None:
+        select.load(kernels, torch.device("cpu"))
 
     async def open(
         self,
@@ -141,6 +146,8 @@ class Rank:
 def idle_rss_bytes() -> int:
     """Free what can be freed, and tell this process's resident memory."""
     gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps freed pools of small tensors for itself
+        trim(0)
     if torch.cuda.is_available():
         torch.cuda.empty_cache()
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")

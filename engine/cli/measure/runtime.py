@@ -5,13 +5,17 @@ from __future__ import annotations
 import hashlib
 import os
 import platform
+import time
 from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 
+from kvferry.engine.cli.output import note
+
 LIBRARIES = "torch", "triton", "numba", "numpy", "pyzmq", "msgpack", "uvloop", "transformers"
 NIXL = "nixl", "nixl-cu12", "nixl-cu13"
 _ENVIRONMENT = "OMP_NUM_THREADS", "UCX_NET_DEVICES", "UCX_TLS"
+_GLANCE_S = 0.1
 
 
 def describe(*, gpus: bool) -> dict[str, str]:
@@ -41,6 +45,27 @@ def differences(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
         for name in then
         if now.get(name, then[name]) != then[name]
     ]
+
+
+def warn_if_busy() -> None:
+    """Other work can make a transfer several times slower, and nothing in its figures would say why."""
+    if (share := busy_share()) > 0.5:
+        note(f"warning: other work takes {share:.0%} of the CPUs, so these times may be long and uneven")
+
+
+def busy_share() -> float:
+    """How much of the cores that this process may use is taken while it sleeps."""
+    cores = {f"cpu{number}" for number in os.sched_getaffinity(0)}
+
+    def ticks() -> tuple[int, int]:
+        lines = map(str.split, Path("/proc/stat").read_text().splitlines())
+        spent = [list(map(int, words[1:9])) for words in lines if words[0] in cores]
+        return sum(map(sum, spent)), sum(idle + waiting for _, _, _, idle, waiting, *_ in spent)
+
+    before = ticks()
+    time.sleep(_GLANCE_S)
+    whole, idle = (now - then for now, then in zip(ticks(), before, strict=True))
+    return 1 - idle / whole if whole else 0.0
 
 
 def version(distribution: str) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import csv
 import hashlib
 import io
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple, Self
 
 from kvferry.engine.cli.errors import UsageError
 from kvferry.engine.cli.measure.case import Case, Result
-from kvferry.engine.cli.measure.publish import publish
+from kvferry.engine.cli.measure.publish import orphaned, publish
 
 FORMAT = "kvferry-timings"
 VERSION = 1
@@ -68,6 +69,8 @@ class Table:
     @classmethod
     def load(cls, folder: Path) -> Self | None:
         """None if the folder has neither file. Raises UsageError for a table that can't be trusted."""
+        if orphaned(folder, TABLE):
+            raise _refusal(folder / TABLE, "is a link to nothing, as after a copy that left out hidden files")
         present = [name for name in (TABLE, MANIFEST) if (folder / name).exists()]
         if not present:
             return None
@@ -76,6 +79,8 @@ class Table:
             raise _refusal(folder / missing, f"is missing, and {present[0]} can't be used without it")
         for _ in range(_READS):
             manifest, data = _manifest(folder / MANIFEST), (folder / TABLE).read_bytes()
+            if hashlib.sha256(data).hexdigest() != manifest.get("table_sha256"):  # as Git or Windows may pass it on
+                data = data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
             if hashlib.sha256(data).hexdigest() == manifest.get("table_sha256"):
                 break
         else:
