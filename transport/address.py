@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 from urllib.parse import urlsplit
 
+from kvferry.transport import forks
+
 MAX_PATH_BYTES = 107
 
 _BACKLOG = 1024
@@ -151,8 +153,10 @@ class Listener:
             self.close()
             raise OSError(error.errno, f"can't listen at {address}: {error.strerror}") from None
         self.address = address
+        forks.claim(self, address if isinstance(address, Tcp) else address.sockaddr)
 
     def close(self) -> None:
+        forks.release(self)
         if self._file is not None:
             self._file.unlink(missing_ok=True)
             self._file = None
