@@ -1,0 +1,60 @@
+"""What must hold of the decoder for any bytes. The property test and the fuzzer share it."""
+
+import enum
+import types
+import typing
+from functools import cache
+
+from kvferry.engine.protocol.messages import TAGS, WIRE_VERSION
+from kvferry.transport.codec import MAX_TEXT_CHARS, Codec, PeerError
+
+CODEC = Codec(WIRE_VERSION, TAGS)
+
+
+def check_frame(frame):
+    """Either a PeerError, or messages that keep to the schema and survive a round trip. Returns them, or None."""
+    try:
+        messages = CODEC.decode(frame)
+    except PeerError:
+        return None
+    assert all(type(message) in TAGS.values() and conforms(message, type(message)) for message in messages)
+    assert [message for again in CODEC.encode(messages) for message in CODEC.decode(again)] == messages
+    return messages
+
+
+@cache
+def parts(kind):
+    """An annotation as ("union" | "list" | "record" | "leaf", its parts)."""
+    arguments = typing.get_args(kind)
+    if typing.get_origin(kind) in (types.UnionType, typing.Union):
+        return "union", arguments
+    if arguments:
+        return ("list", arguments[:1]) if arguments[-1] is ... else ("record", arguments)
+    return ("record", tuple(typing.get_type_hints(kind).values())) if issubclass(kind, tuple) else ("leaf", ())
+
+
+def conforms(value, kind):
+    match parts(kind):
+        case "union", kinds:
+            return any(conforms(value, each) for each in kinds)
+        case "list", [item]:
+            return type(value) is tuple and all(conforms(each, item) for each in value)
+        case "record", fields:
+            return isinstance(value, tuple) and len(value) == len(fields) and all(map(conforms, value, fields))
+    if kind is float:
+        return type(value) in (int, float) and 0 <= value < float("inf")
+    if type(value) is not kind:
+        return False
+    return 0 <= value < 1 << 63 if kind is int else kind is not str or len(value) <= MAX_TEXT_CHARS
+
+
+def example(kind):
+    """A value of this annotation, with no part left empty."""
+    match parts(kind):
+        case "union", kinds:
+            return example(kinds[0])
+        case "list", [item]:
+            return (example(item),)
+        case "record", fields:
+            return tuple.__new__(typing.get_origin(kind) or kind, map(example, fields))
+    return next(iter(kind)) if issubclass(kind, enum.Enum) else {str: "id", bytes: b"bytes"}.get(kind) or kind(1)
