@@ -1,0 +1,77 @@
+"""The parts of the manual that follow from the code. Run this file to write them anew."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from kvferry.engine.protocol import lifecycle, limits, messages
+from kvferry.transport import codec
+
+PAGES = [Path(__file__).parents[2] / "docs" / name for name in ("guarantees.md", "protocol.md")]
+_SECTION = re.compile(r"(?s)(<!-- generated: (\w+) -->\n).*?(<!-- end -->)")
+
+
+def diagram(table):
+    """Events that change nothing are left out, but for a new attempt."""
+    edges = defaultdict(list)
+    for (state, event), target in table.items():
+        if target is not state or event is lifecycle.Event.FETCH:
+            edges[state, target].append(event)
+    [first] = {state for state, _ in edges} - {target for state, target in edges if target is not state}
+    lines = [f"{state} --> {target}: {', '.join(events)}" for (state, target), events in edges.items()]
+    lines = [f"[*] --> {first}", *lines, f"{lifecycle.State.DONE} --> [*]"]
+    return ["```mermaid", "stateDiagram-v2", *(f"    {line}" for line in lines), "```"]
+
+
+def table(*rows):
+    return [f"| {' | '.join(row)} |" for row in (rows[0], ["---"] * len(rows[0]), *rows[1:])]
+
+
+def limits_table():
+    bad_frame, forgotten = "The frame is refused whole.", "The oldest is forgotten, and is no longer `duplicate_id`."
+    return table(
+        ("What", "Limit", "Past it"),
+        ("An id", f"{limits.MAX_ID_BYTES:,} bytes", "`ValueError`"),
+        ("`meta`", f"{limits.MAX_META_BYTES >> 20} MiB packed, {limits.MAX_META_DEPTH} levels deep", "`ValueError`"),
+        ("Ranks in a group", f"{limits.MAX_RANKS:,}", "`ValueError`"),
+        ("Pending transfers in an engine", f"{limits.MAX_PENDING:,}", "`overloaded`"),
+        ("Receives that wait for an offer, from one peer", f"{limits.MAX_PENDING:,}", "`overloaded`"),
+        ("The same, from all peers", f"{limits.MAX_PARKED_BYTES >> 20} MiB of requests", "`overloaded`"),
+        ("Finished ids that an engine remembers", f"{limits.MAX_REMEMBERED:,}", forgotten),
+        ("A verdict's `evidence`", f"{limits.MAX_EVIDENCE} items", "The rest is left out."),
+        ("A verdict's `detail`", f"{limits.MAX_DETAIL_CHARS:,} characters", "The rest is left out."),
+        ("Unacknowledged bytes on one link", f"{limits.WINDOW_CHUNKS} times `chunk_bytes`", "That link alone waits."),
+        ("A frame", f"{codec.MAX_FRAME_BYTES >> 20} MiB", "The connection is closed."),
+        ("An array in a frame", f"{codec.MAX_ITEMS:,} items", bad_frame),
+        ("A text in a frame", f"{codec.MAX_TEXT_CHARS:,} characters", bad_frame),
+        ("Nesting in a frame", "That of its message's fields", bad_frame),
+    )
+
+
+def messages_table():
+    ways = {messages.ToSender: "to the sender", messages.ToReceiver: "to the receiver", messages.InGroup: "in a group"}
+    rows = [
+        (str(tag), f"`{kind.__name__}`", way, ", ".join(f"`{field}`" for field in kind._fields))
+        for tag, kind in messages.TAGS.items()
+        for kinds, way in ways.items()
+        if issubclass(kind, kinds)
+    ]
+    return [f"The wire version is {messages.WIRE_VERSION}.", "", *table(("Tag", "Message", "Goes", "Fields"), *rows)]
+
+
+SECTIONS = {
+    "receive": diagram(lifecycle.RECEIVE),
+    "send": diagram(lifecycle.SEND),
+    "save": diagram(lifecycle.SAVE),
+    "limits": limits_table(),
+    "messages": messages_table(),
+}
+
+
+def current(text):
+    return _SECTION.sub(lambda found: found[1] + "\n".join(SECTIONS[found[2]]) + "\n" + found[3], text)
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        page.write_text(current(page.read_text()))
