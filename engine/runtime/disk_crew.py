@@ -43,7 +43,9 @@ class Crew:
 
     def run(self, call: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
         """Cancelling the future drops a call that has not begun. One that has runs on."""
-        return asyncio.wrap_future(self._executor.submit(call, *arguments))
+        future = asyncio.wrap_future(self._executor.submit(call, *arguments))
+        future.add_done_callback(lambda done: done.cancelled() or done.exception())  # a cancelled waiter never looks
+        return future
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -56,13 +58,3 @@ class Crew:
         except TimeoutError:
             self._executor.shutdown(wait=False, cancel_futures=True)
             log.warning("the disk has not answered for %g s, so its thread is left to end by itself", _CLOSE_S)
-
-
-async def outlast(future: asyncio.Future[T]) -> T:
-    """Await work that uses the caller's memory. A cancellation is held back until that work has ended."""
-    try:
-        return await asyncio.shield(future)
-    finally:
-        while not future.done():
-            with suppress(asyncio.CancelledError):
-                await asyncio.wait([future])

@@ -15,7 +15,7 @@ from kvferry.engine.layout.plan import parse_route
 from kvferry.engine.protocol.context import chunk_stop
 from kvferry.engine.protocol.messages import Done, Fetch, Key, Message, Refuse, Release, Result, Role
 from kvferry.engine.protocol.receive import Receive
-from kvferry.engine.runtime.disk_crew import Crew, outlast
+from kvferry.engine.runtime.disk_crew import Crew
 from kvferry.engine.runtime.shell import Shell
 from kvferry.engine.store.catalog import Chain
 from kvferry.engine.store.disk import DiskStore
@@ -23,6 +23,7 @@ from kvferry.engine.store.format import File
 from kvferry.engine.store.reader import Reader, Unreadable
 from kvferry.engine.verdict import Reason
 from kvferry.kernels.table import ALIGN_BYTES, Rows
+from kvferry.transport.threads import outlast
 
 log = logging.getLogger("kvferry")
 
@@ -57,8 +58,8 @@ class Loads:
 
     def fetch(self, fetch: Fetch) -> None:
         receive = self._shell.node.transfers.get(Key(Role.RECEIVE, fetch.id))
-        if isinstance(receive, Receive) and receive._snapshot is not None:
-            load = self._loads.setdefault(fetch.id, _Load(receive._snapshot))
+        if isinstance(receive, Receive) and receive.snapshot is not None:
+            load = self._loads.setdefault(fetch.id, _Load(receive.snapshot))
             load.task = self._crew.spawn(self._serve(load, fetch))
 
     def free(self, ticket: int) -> None:

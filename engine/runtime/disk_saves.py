@@ -16,7 +16,7 @@ from kvferry.engine.protocol import limits
 from kvferry.engine.protocol.actions import Job, Store
 from kvferry.engine.protocol.messages import Key, Outcome
 from kvferry.engine.runtime.copier import Staged
-from kvferry.engine.runtime.disk_crew import Crew, outlast
+from kvferry.engine.runtime.disk_crew import Crew
 from kvferry.engine.runtime.shell import Shell
 from kvferry.engine.runtime.worker import Task
 from kvferry.engine.store.disk import DiskStore
@@ -24,6 +24,7 @@ from kvferry.engine.store.format import Bytes, File, Layout
 from kvferry.engine.store.writer import Writer
 from kvferry.engine.verdict import Reason
 from kvferry.kernels.table import ALIGN_BYTES, Digests, Rows
+from kvferry.transport.threads import outlast
 
 log = logging.getLogger("kvferry")
 
@@ -121,7 +122,7 @@ class Saves:
             return np.zeros(0, np.uint64)
 
         ended: asyncio.Future[Digests | None] = self._shell.loop.create_future()
-        mover.worker.submit(Task(request.key, _NEVER_ON_THE_LOOP, work, ended.set_result))
+        mover.submit(Task(request.key, _NEVER_ON_THE_LOOP, work, ended.set_result))
         if await outlast(ended) is None:
             raise OSError("the pages could not be read")
         return gathered

@@ -39,6 +39,7 @@ class DiskStore:
         self._catalog = Catalog(self._scheme)
         self._folder = Folder(path, max_bytes)
         self.path = self._folder.path
+        self._identity = self.path, spec.fingerprint, max_bytes
         if max_bytes is not None:
             self._folder.change(lambda index: index.set_cap(max_bytes))
         self._folder.trim()
@@ -54,6 +55,13 @@ class DiskStore:
     def stats(self) -> dict[str, Any]:
         """The whole folder's entries, files and bytes, its cap, and how much was evicted or found damaged."""
         return upkeep.stats(self._folder)
+
+    def __eq__(self, other: object) -> bool:
+        """An engine keeps threads and staging for each store, so one that is opened again must count as the same."""
+        return isinstance(other, DiskStore) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
 
     def __repr__(self) -> str:
         return f"<DiskStore of {self.spec.model!r} at {self.path}>"

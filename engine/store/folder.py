@@ -22,7 +22,7 @@ from typing import TypeVar
 
 from kvferry.engine.store import format
 from kvferry.engine.store.format import File
-from kvferry.engine.store.index import BrokenIndex, Index, connect
+from kvferry.engine.store.index import BrokenIndex, Entry, Index, connect
 
 log = logging.getLogger("kvferry")
 
@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 PATIENCE_S = 30.0
 _ROW_BYTES = 256  # about what a file adds to the index
-_TRIM_BYTES = 256 << 20  # evicted under one hold of the lock
+_TRIM_ENTRIES = 256  # evicted under one hold of the lock
 
 
 class Folder:
@@ -86,12 +86,21 @@ class Folder:
 
         def step(index: Index) -> int:
             self._sweep_drafts()
-            before, cap = index.totals().size_bytes, self.cap(index) if max_bytes is None else max_bytes
-            if cap is not None:
-                self._evict(index, max(cap, before - _TRIM_BYTES))
-            return before - index.totals().size_bytes
+            size_bytes, cap = index.totals().size_bytes, self.cap(index) if max_bytes is None else max_bytes
+            if cap is None or size_bytes <= cap:
+                return 0
+            victims, freed = [], 0
+            for entry in index.oldest(_TRIM_ENTRIES):
+                if size_bytes - freed > cap:
+                    victims.append(entry)
+                    freed += entry.size_bytes
+            # The files go first, because on a full disk the index can't change until they have.
+            self._unlink(name for entry in victims for name in entry.names)
+            for entry in victims:
+                self._drop(index, entry)
+            return freed
 
-        while (freed := self.change(step)) > 0:
+        while freed := self.change(step):
             progress(freed)
 
     @contextmanager
@@ -177,20 +186,27 @@ class Folder:
 
     def _evict(self, index: Index, max_bytes: int, before: tuple[int, int] | None = None) -> bool:
         while index.totals().size_bytes > max_bytes:
-            entry = index.oldest()
+            entry = next(iter(index.oldest(1)), None)
             if entry is None or (before is not None and (entry.used, -entry.tokens) >= before):
                 return False
-            index.put(entry._replace(parts=""))
-            index.loosen(entry.names)
-            index.count("evicted", 1)
+            self._drop(index, entry)
         return True
+
+    def _drop(self, index: Index, entry: Entry) -> None:
+        index.put(entry._replace(parts=""))
+        index.loosen(entry.names)
+        index.count("evicted", 1)
 
     def _remove_loose(self, index: Index) -> None:
         index.commit()  # no file goes while an entry could still come back to it
-        for name in index.take_loose():
+        self._unlink(index.take_loose())
+        index.commit()
+
+    def _unlink(self, names: Iterable[str]) -> None:
+        """Whatever a damaged index says, only files of entries go."""
+        for name in names:
             if format.NAME.fullmatch(base := str(name).rpartition("/")[2]):
                 (self.entries / base[:2] / base).unlink(missing_ok=True)
-        index.commit()
 
     def _sweep_drafts(self) -> None:
         for folder in self._drafts.iterdir():

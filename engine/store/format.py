@@ -123,9 +123,19 @@ class File:
     def name(self) -> str:
         return file_name(self.key, self.part)
 
-    @property
+    @cached_property
     def digest_shape(self) -> tuple[int, int]:
         return Rows(self.rows.start, self.rows.stop, self.layout.digest_rows).cells, self.layout.head_offsets[-1]
+
+    @property
+    def seal(self) -> np.uint64:
+        """Added to each stored digest, so that another prompt's digests and rows can't pass under this header."""
+        return np.uint64(int.from_bytes(self.key[:8], "little"))
+
+    def digests(self, front: Bytes) -> Digests:
+        """The digests as [run, head], from the file's first `data_offset` bytes or more."""
+        stored = front[len(self.header) : self.data_offset].view("<u8").reshape(self.digest_shape)
+        return np.subtract(stored, self.seal, dtype=np.uint64)
 
     @cached_property
     def header(self) -> bytes:
@@ -139,7 +149,7 @@ class File:
         text += b" " * (-(8 + len(text)) % _HEADER_ALIGN_BYTES)
         return len(text).to_bytes(8, "little") + text
 
-    @property
+    @cached_property
     def data_offset(self) -> int:
         runs, heads = self.digest_shape
         return len(self.header) + 8 * runs * heads
@@ -191,7 +201,7 @@ def verify(path: Path) -> File | None:
     content = np.fromfile(path, np.uint8)
     if len(content) != file.size_bytes:
         return None
-    stored = content[len(file.header) : file.data_offset].view("<u8").reshape(file.digest_shape)
+    stored = file.digests(content)
     runs = np.unique(np.array(file.rows) // layout.digest_rows, return_index=True)[1]
     data = content[file.data_offset :]
     for index, tensor in enumerate(layout.tensors):

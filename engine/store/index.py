@@ -104,7 +104,8 @@ class Index:
         self._run(f"UPDATE totals SET {total} = {total} + ?", [amount])
 
     def set_cap(self, max_bytes: int) -> None:
-        self._run("UPDATE totals SET max_bytes = ?", [max_bytes])
+        """Writes nothing if that is the cap already, so that a store opens on a full disk."""
+        self._run("UPDATE totals SET max_bytes = :cap WHERE max_bytes IS NOT :cap", {"cap": max_bytes})
 
     def sound(self) -> bool:
         return bool(self._run("PRAGMA integrity_check(1)").fetchone()[0] == "ok")
@@ -137,10 +138,9 @@ class Index:
         """Each list of parts that occurs, with its entries and their bytes."""
         return self._run("SELECT parts, count(*), sum(bytes) FROM entries GROUP BY parts").fetchall()
 
-    def oldest(self) -> Entry | None:
+    def oldest(self, count: int) -> list[Entry]:
         """A use marks a whole prefix alike, and the longest goes first. So no entry outlives one that it needs."""
-        row = self._run("SELECT * FROM entries ORDER BY used, tokens DESC LIMIT 1").fetchone()
-        return row and Entry(*row)
+        return [Entry(*row) for row in self._run("SELECT * FROM entries ORDER BY used, tokens DESC LIMIT ?", [count])]
 
     def touch(self, keys: Iterable[bytes]) -> int:
         self.count("clock", 1)

@@ -28,15 +28,30 @@ class Unreadable(Exception):
 
 
 class _Move(NamedTuple):
-    """Some heads of one tensor of a file, and their place in a lane. Offsets and sizes are those of one row."""
+    """Some heads of `tensors` like tensors of a file, and their place in as many lanes. Both are neighbours.
 
-    tensor: int
+    Offsets and sizes are those of one row.
+    """
+
     source_offset: int
     source_bytes: int
     target_offset: int
     target_bytes: int
     taken: slice
     placed: slice
+    tensors: int = 1
+
+    def following(self) -> _Move:
+        """The move that would extend this one."""
+        source_offset = self.source_offset + self.tensors * self.source_bytes
+        target_offset = self.target_offset + self.tensors * self.target_bytes
+        return self._replace(source_offset=source_offset, target_offset=target_offset, tensors=1)
+
+
+class _Read(NamedTuple):
+    offset: int
+    size_bytes: int
+    buffers: list[memoryview]
 
 
 class _Recipe(NamedTuple):
@@ -44,6 +59,7 @@ class _Recipe(NamedTuple):
 
     part: Part
     moves: list[_Move]
+    tensors: set[int]
     heads: Int64s
     lanes: Int64s
 
@@ -69,47 +85,55 @@ class Reader:
             for recipe in self._recipes(chain.contents[position], route, depth):
                 file = chain.file(position, family, recipe.part.layout, recipe.part.rows)
                 try:
-                    by_head = self._read_file(file, recipe.moves, wanted, chunk, target)
+                    by_head = self._read_file(file, recipe, wanted, chunk, target)
                 except OSError as error:
                     raise Unreadable(file) if is_damage(error) else error from None
                 cell = wanted.start // rows.cell - rows.start // rows.cell
                 np.add.at(digests[cell], recipe.lanes, by_head[recipe.heads])
         return digests
 
-    def _read_file(self, file: File, moves: list[_Move], wanted: range, chunk: range, target: Bytes) -> Digests:
+    def _read_file(self, file: File, recipe: _Recipe, wanted: range, chunk: range, target: Bytes) -> Digests:
         """Returns the digest of the wanted rows of each head that was read."""
-        layout, count, data, memory = file.layout, len(wanted), file.data_offset, target.data
+        layout, data = file.layout, file.data_offset
+        front = np.empty(data, np.uint8)
+        reads, copies = [_Read(0, data, [front.data])], []
+        count, skipped, placed = len(wanted), wanted.start - file.rows.start, wanted.start - chunk.start
+        for move in recipe.moves:
+            start, step = move.target_offset * len(chunk), move.target_bytes * len(chunk)
+            size = count * move.source_bytes
+            if move.source_bytes == move.target_bytes == move.taken.stop - move.taken.start:
+                memory, start = target.data, start + placed * move.target_bytes
+            else:  # another sharding wrote it, so its rows are read aside and the heads picked out
+                lanes = target[start : start + move.tensors * step].reshape(move.tensors, len(chunk), -1)
+                aside = np.empty((move.tensors, count, move.source_bytes), np.uint8)
+                copies.append((lanes[:, placed : placed + count, move.placed], aside[..., move.taken]))
+                memory, start, step = aside.reshape(-1).data, 0, size
+            buffers = [memory[each : each + size] for each in range(start, start + move.tensors * step, step)]
+            source = data + move.source_offset * len(file.rows) + skipped * move.source_bytes
+            if count == len(file.rows):
+                reads.append(_Read(source, move.tensors * size, buffers))
+            else:
+                stride = len(file.rows) * move.source_bytes
+                reads += [_Read(source + n * stride, size, [buffer]) for n, buffer in enumerate(buffers)]
         # A digest covers a run of rows. Those of its rows that are not wanted are read too, and subtracted.
         surplus = range(max(file.rows.start, wanted.start - wanted.start % layout.digest_rows), wanted.start)
-        front = np.empty(data, np.uint8)
-        reads, copies, extras = [(0, front.data)], [], {}
-        file_rows, skipped, chunk_rows = len(file.rows), wanted.start - file.rows.start, len(chunk)
-        for tensor, source_offset, source_bytes, target_offset, target_bytes, taken, placed in moves:
-            source = data + source_offset * file_rows + source_bytes * skipped
-            start = target_offset * chunk_rows + target_bytes * (wanted.start - chunk.start)
-            if surplus and tensor not in extras:
-                extras[tensor] = np.empty(len(surplus) * source_bytes, np.uint8)
-                reads.append((source - len(extras[tensor]), extras[tensor].data))
-            if source_bytes == target_bytes == taken.stop - taken.start:
-                reads.append((source, memory[start : start + count * target_bytes]))
-            else:
-                whole = np.empty(count * source_bytes, np.uint8)
-                reads.append((source, whole.data))
-                lane = target[start : start + count * target_bytes]
-                copies.append((lane.reshape(count, -1)[:, placed], whole.reshape(count, -1)[:, taken]))
+        extras = {}
+        for number in recipe.tensors if surplus else ():
+            row_bytes = layout.row_offsets[number + 1] - layout.row_offsets[number]
+            extras[number] = values = np.empty(len(surplus) * row_bytes, np.uint8)
+            stop = data + layout.row_offsets[number] * len(file.rows) + skipped * row_bytes
+            reads.append(_Read(stop - len(values), len(values), [values.data]))
         _read_all(f"{self._entries}/{file.name}", reads)
         if front[: len(file.header)].tobytes() != file.header:
             raise Unreadable(file)
         for to, values in copies:
             to[...] = values
-        stored = front[len(file.header) :].view("<u8").reshape(file.digest_shape)
-        first, last = (
-            row // layout.digest_rows - file.rows.start // layout.digest_rows for row in (wanted[0], wanted[-1])
-        )
-        digests: Digests = stored[first : last + 1].sum(axis=0, dtype=np.uint64)
-        for tensor, values in extras.items():
-            heads = slice(*layout.head_offsets[tensor : tensor + 2])
-            digests[heads] -= format.digest(layout.tensors[tensor], surplus, values).sum(axis=0, dtype=np.uint64)
+        before = file.rows.start // layout.digest_rows
+        runs = slice(wanted[0] // layout.digest_rows - before, wanted[-1] // layout.digest_rows - before + 1)
+        digests: Digests = file.digests(front)[runs].sum(axis=0, dtype=np.uint64)
+        for number, values in extras.items():
+            heads = slice(*layout.head_offsets[number : number + 2])
+            digests[heads] -= format.digest(layout.tensors[number], surplus, values).sum(axis=0, dtype=np.uint64)
         return digests
 
     def _choose(self, contents: Contents, route: Route, depth: int) -> list[_Recipe]:
@@ -121,7 +145,7 @@ class Reader:
             offset += lane.heads * scheme.spec.buffers[lane.buffer].head_bytes
         lacking = {(lane.buffer, lane.head + n) for lane in route.lanes for n in range(lane.heads)}
         for part in contents.parts[scheme.family_of[route.lanes[0].buffer]]:
-            layout, moves, heads, owners = part.layout, [], list[int](), list[int]()
+            layout, moves, tensors, heads, owners = part.layout, list[_Move](), set[int](), list[int](), list[int]()
             for number, tensor in enumerate(layout.tensors if part.rows >= depth else ()):
                 size = tensor.head_bytes
                 for index, offset in lanes.get(tensor.buffer, ()):
@@ -133,13 +157,22 @@ class Reader:
                             slice((run.start - n) * size, (run.stop - n) * size) for n in (tensor.head, lane.head)
                         )
                         source = layout.row_offsets[number], tensor.heads * size
-                        moves.append(_Move(number, *source, offset, lane.heads * size, taken, placed))
+                        _append(moves, _Move(*source, offset, lane.heads * size, taken, placed))
+                        tensors.add(number)
                         heads += [layout.head_offsets[number] + head - tensor.head for head in run]
                         owners += [index] * len(run)
             if moves:
-                recipes.append(_Recipe(part, moves, np.array(heads), np.array(owners)))
+                recipes.append(_Recipe(part, moves, tensors, np.array(heads), np.array(owners)))
         assert not lacking
         return recipes
+
+
+def _append(moves: list[_Move], move: _Move) -> None:
+    """Most files become one move, which keeps the interpreter's share of a load small."""
+    if moves and moves[-1].following() == move:
+        moves[-1] = moves[-1]._replace(tensors=moves[-1].tensors + 1)
+    else:
+        moves.append(move)
 
 
 def _runs(numbers: list[int]) -> list[range]:
@@ -150,18 +183,18 @@ def _runs(numbers: list[int]) -> list[range]:
     return runs
 
 
-def _read_all(path: str, reads: list[tuple[int, memoryview]]) -> None:
-    """Fill each buffer from its offset, with one call for each run of neighbours."""
+def _read_all(path: str, reads: list[_Read]) -> None:
+    """With one call for each run of neighbours."""
     fd = os.open(path, os.O_RDONLY)
     try:
         start = stop = 0
         vectors: list[memoryview] = []
-        for offset, buffer in [*reads, (-1, memoryview(b""))]:
-            if offset != stop or len(vectors) == _MAX_VECTORS:
+        for offset, size_bytes, buffers in [*reads, _Read(-1, 0, [])]:
+            if offset != stop or len(vectors) + len(buffers) > _MAX_VECTORS:
                 if os.preadv(fd, vectors, start) != stop - start:
                     raise OSError(errno.EBADMSG, "the file is cut short")
                 start, vectors = offset, []
-            vectors.append(buffer)
-            stop = offset + len(buffer)
+            vectors += buffers
+            stop = offset + size_bytes
     finally:
         os.close(fd)

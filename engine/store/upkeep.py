@@ -41,6 +41,13 @@ def stats(folder: Folder) -> dict[str, Any]:
         return folder.change(gather)
 
 
+def size_bytes(folder: Folder) -> int | None:
+    """None if the index can't say. Unlike `stats`, this mends nothing."""
+    with suppress(OSError):
+        return folder.read(Index.totals).size_bytes
+    return None
+
+
 def check(folder: Folder, *, repair: bool, progress: Callable[[int], object] = int) -> dict[str, Any]:
     """Compare every file with its digests, and the index with the files. `progress` is told of each file's bytes.
 

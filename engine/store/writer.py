@@ -101,5 +101,5 @@ def _write(path: Path, file: File, values: Bytes, digests: Digests) -> None:
         span = slice(rows * offsets[index], rows * offsets[index + 1])
         data[span].reshape(rows, tensor.heads, -1)[...] = values[span].reshape(tensor.heads, rows, -1).swapaxes(0, 1)
     with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as stream:
-        stream.write(file.header + digests.astype("<u8").tobytes())
+        stream.write(file.header + (digests + file.seal).astype("<u8").tobytes())
         stream.write(data.data)

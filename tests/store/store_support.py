@@ -1,7 +1,9 @@
 """Saving and loading prompts whose right bytes the oracle knows."""
 
+import hashlib
 import itertools
 import json
+import struct
 
 from oracle import Truth
 from support import agreed, prompt
@@ -56,3 +58,18 @@ def flip(path, offset):
 
 def is_sound(folder):
     return main(["store", "check", str(folder)]) == 0
+
+
+def key(spec, tokens, salt=b""):
+    """An entry's key, as docs/store.md gives it."""
+    prefix = hashlib.sha256(struct.pack("<q", len(salt)) + salt + struct.pack(f"<{len(tokens)}q", *tokens)).digest()
+    return hashlib.sha256(bytes.fromhex(spec.fingerprint) + prefix).hexdigest()
+
+
+def stranded(folder, spec, prompts):
+    """The ends of those entries that are on disk though an earlier one of their prompt is not."""
+    held, ends = {path.name[:64] for path in files(folder)}, []
+    for tokens in prompts:
+        found = {end: key(spec, tokens[:end]) in held for end in range(16, len(tokens) + 1, 16)}
+        ends += [end for end in found if found[end] and not found.get(end - 16, True)]
+    return ends

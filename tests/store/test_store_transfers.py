@@ -2,9 +2,11 @@
 
 import asyncio
 import random
+import runpy
 import sys
 import tempfile
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -129,6 +131,21 @@ async def test_rows_larger_than_a_file_are_cut_by_heads(tmp_path):
         await save(a, store, 5)
         assert len(files(tmp_path)) == 3
         assert (await load(b, store, 5)).verified
+
+
+@pytest.mark.parametrize(("writer", "reader"), [(1, 1), (2, 1), (1, 2)])
+async def test_entries_larger_than_a_file_or_a_chunk(tmp_path, writer, reader):
+    """As with a large model, an entry has several files and runs of digests, and a chunk ends within it."""
+    spec = CacheSpec.attention(model="large@1", layers=5, kv_heads=2, head_dim=4096, dtype=torch.float32)
+    store, truth, pool = DiskStore(tmp_path, spec), Truth(spec, 32), {"num_blocks": 2}
+    async with open_side(spec, writer, pool=pool) as a, open_side(spec, reader, pool=pool, chunk_bytes=1) as b:
+        await save(a, store, 32)
+        extents = b.extents(prompt(32), valid_tokens=3)
+        for each, extent in zip(b.pools, extents, strict=True):
+            truth.write(each, extent, end=3)
+        verdict = await agreed(b.receive("a", extents, store))
+        assert (verdict.verified, verdict.repairs) == (True, 0)
+        assert b.holds(truth, extents)
 
 
 async def test_only_the_valid_prefix_is_saved_and_nothing_twice(tmp_path):
@@ -294,3 +311,13 @@ async def test_mistakes_raise(tmp_path):
             engine.send("a", extent, to=str(tmp_path))
         with pytest.raises(ValueError, match="neither `ready` nor `meta`"):
             engine.send("a", extent, to=store, meta=1)
+
+
+def test_the_example_fetches_only_what_the_disk_lacks(capsys):
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/disk_then_prefill.py"), run_name="__main__")
+    assert capsys.readouterr().out.splitlines() == [
+        "turn-1: 0 tokens from disk, 100 from prefill, 96 newly saved",
+        "turn-2: 96 tokens from disk, 64 from prefill, 64 newly saved",
+        "turn-3: 160 tokens from disk, 0 from prefill, 0 newly saved",
+        "prefill sent 164 of 420 tokens",
+    ]
