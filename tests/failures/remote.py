@@ -33,6 +33,9 @@ class Footprint(NamedTuple):
     tasks: int
     shared_bytes: int
 
+    def within(self, other):
+        return all(now <= then for now, then in zip(self, other, strict=True))
+
 
 def footprint():
     """What this process holds now."""

@@ -1,0 +1,176 @@
+"""Bytes that come late, twice, or from blocks that have changed hands."""
+
+import asyncio
+import threading
+import time
+
+import pytest
+import torch
+from party import PLANES, Script, aftermath, halfway, request, soon
+from support import BLOCK_BYTES, prompt, until
+
+from kvferry.engine import CacheSpec, PoolExhausted
+from kvferry.engine.protocol import limits
+from kvferry.engine.runtime import worker
+from kvferry.engine.runtime.copier import Copier
+from kvferry.transport.faults import FaultPlan
+
+each_plane = pytest.mark.parametrize("plane", PLANES)
+EIGHT = {"num_blocks": 8}
+
+
+def sender(plane, **pool):
+    return PLANES[plane] | {"pool": PLANES[plane].get("pool", {}) | pool}
+
+
+@pytest.mark.parametrize("max_repairs", [0, 2])
+@pytest.mark.parametrize("kind", ["skip", "skip_and_duplicate"])
+async def test_block_5_of_8_is_dropped_and_reported_sent(cast, kind, max_repairs):
+    prefill, decode = await cast.here(), await cast.here(faults=Script(*[None] * 4, kind), max_repairs=max_repairs)
+    verdict = await request(prefill, decode)
+    if max_repairs:
+        assert (verdict.verified, verdict.repairs) == (True, 1)
+    else:  # block 4 was written twice, which fails like not at all
+        assert (verdict.reason, verdict.verified_tokens) == ("coverage", 64 if kind == "skip" else 48)
+    await aftermath(prefill, decode)
+
+
+@each_plane
+async def test_a_sender_that_wakes_after_the_cancel_cannot_touch_the_next_request(cast, plane):
+    late, prefill, decode = await cast.apart(**PLANES[plane]), await cast.here(), await cast.here(pool=EIGHT)
+    sent, received = await halfway(late, decode)
+    late.freeze()
+    late.advance("A", 128)
+    decode.cancel("A")
+    assert (await soon(received)).reason == "cancelled"
+    sent_b, received_b = await halfway(prefill, decode, "B", seed=2)
+    late.thaw()
+    assert (await soon(sent)).reason == "cancelled"
+    prefill.advance("B", 128)
+    assert [(verdict.verified, verdict.repairs) for verdict in (await received_b, await sent_b)] == [(True, 0)] * 2
+    await aftermath(late, decode)
+
+
+@each_plane
+@pytest.mark.parametrize("route", ["cancel", "task", "sender", "close"])
+async def test_blocks_stay_pinned_while_a_copy_can_still_write_them(cast, plane, route, monkeypatch):
+    scatter, paused, resume = Copier.scatter, threading.Event(), threading.Event()
+
+    def pausing(self, job, *rest):
+        if job.key.id == "A" and job.rows.start == 48:
+            paused.set()
+            resume.wait(60)
+        return scatter(self, job, *rest)
+
+    monkeypatch.setattr(Copier, "scatter", pausing)
+    monkeypatch.setattr(worker, "SHORT_BYTES", 0)
+    prefill, decode = await cast.here(**PLANES[plane]), await cast.here(pool=EIGHT)
+    sent = prefill.send("A", 1)
+    with decode.cache.reserve(prompt(128, 1), salt=b"") as extent:
+        handle = decode.engine.receive("A", extent, source=prefill.address)
+    waiter = asyncio.ensure_future(handle)
+    await until(paused.is_set)
+    closing = asyncio.ensure_future(decode.engine.close() if route == "close" else asyncio.sleep(0))
+    if route != "close":
+        {"cancel": handle, "task": waiter, "sender": prefill.handles["A"]}[route].cancel()
+    await asyncio.sleep(0.7 if route == "close" and plane == "mapped" else 0.05)  # once, past the wait for rank 0
+    assert not handle.done()
+    assert not waiter.done()
+    with pytest.raises(PoolExhausted):
+        decode.cache.reserve(prompt(128, 2), salt=b"")
+    resume.set()
+    await soon(asyncio.wait([waiter, closing, sent]))
+    assert (handle.result().reason, sent.result().verified) == ("cancelled", False)
+    assert decode.cache.free_blocks == 8
+    if route != "close":
+        assert (await request(prefill, decode, "B")).verified
+        await aftermath(prefill, decode)
+
+
+@each_plane
+@pytest.mark.parametrize(("ending", "reason"), [("delivered", "duplicate_id"), ("cancelled", "cancelled")])
+async def test_an_offer_whose_blocks_went_to_another_request_gives_nothing(cast, plane, ending, reason):
+    prefill, first, decode = await cast.here(**sender(plane, **EIGHT)), await cast.here(), await cast.here()
+    sent = prefill.send("A", 1)
+    if ending == "delivered":
+        assert await first.receive("A", 1, prefill.address)
+    prefill.cancel("A")
+    await sent
+    sent = prefill.send("B", 2)
+    verdict = await soon(decode.receive("A", 1, prefill.address))
+    assert (verdict.reason, verdict.verified_tokens, decode.stats()["bytes_received"]) == (reason, 0, 0)
+    assert all(await asyncio.gather(sent, decode.receive("B", 2, prefill.address)))
+    await aftermath(prefill, decode)
+
+
+async def test_an_offer_serves_one_receiver_even_while_it_is_open(cast):
+    prefill, decode, second = await cast.here(), await cast.here(), await cast.here()
+    futures = await halfway(prefill, decode)
+    assert (await soon(second.receive("A", 1, prefill.address))).reason == "duplicate_id"
+    prefill.advance("A", 128)
+    assert all(await asyncio.gather(*futures))
+    await aftermath(prefill, second)
+
+
+async def test_a_slow_reader_keeps_its_lease_or_fails(cast, monkeypatch):
+    scatter = Copier.scatter
+    monkeypatch.setattr(Copier, "scatter", lambda *arguments: time.sleep(0.25) or scatter(*arguments))
+    monkeypatch.setattr(worker, "SHORT_BYTES", 0)
+    prefill, decode = await cast.here(pool=EIGHT, lease_s=1), await cast.here()
+    sent, received = prefill.send("A", 1), decode.receive("A", 1, prefill.address)
+    sent = await sent
+    reused = prefill.send("B", 2)
+    assert (await received).reason == sent.reason
+    assert sent.reason in (None, "expired")  # the second only if this machine stalls for a whole lease
+    monkeypatch.undo()
+    await asyncio.gather(reused, decode.receive("B", 2, prefill.address))
+    await aftermath(prefill, decode)
+
+
+@each_plane
+async def test_a_lease_that_ends_mid_read_gives_no_mixture(cast, plane):
+    """The reader has the digests of A's last blocks, and copies them only when they hold B."""
+    prefill = await cast.here(**sender(plane, **EIGHT), lease_s=1)
+    decode = await cast.apart(faults=Script(*[None] * 5, *["delay"] * 3, delay_s=0.5))
+    other = await cast.here()
+    await aftermath(prefill, other)
+    before = prefill.stats()["bytes_sent"]
+    sent, received = prefill.send("A", 1), decode.receive("A", 1, prefill.address)
+    await until(lambda: sent.done() or prefill.stats()["bytes_sent"] == before + 8 * BLOCK_BYTES)
+    decode.freeze()
+    sent = await soon(sent)
+    await request(prefill, other, "B")
+    decode.thaw()
+    verdict = await soon(received)
+    assert sent.reason == "expired" or verdict.verified
+    assert verdict.reason in (None, "expired")
+    await aftermath(prefill, decode)
+
+
+@pytest.mark.parametrize("plane", ["staged", "tcp"])
+async def test_1000_chunks_pass_through_the_same_staging_to_a_slow_reader(cast, plane, small_staging):
+    """Staging is 3 MiB, whatever the size of the request."""
+    spec = CacheSpec.attention(model="wide@1", layers=1, kv_heads=16, head_dim=128, dtype=torch.bfloat16)
+    options = {"spec": spec, "chunk_bytes": 128 << 10}
+    assert 16 * spec.bytes_per_token == options["chunk_bytes"]
+    prefill = await cast.here(**sender(plane, num_blocks=250), **options)
+    slowly = FaultPlan({"delay": 0.1}, delay_s=0.003)
+    decode = await cast.here(pool={"num_blocks": 250}, faults=slowly, max_repairs=0, **options)
+    assert (await request(prefill, decode, length=16)).verified
+    (small, _), staging = prefill.holdings(), prefill.stats()["staging_bytes"]
+    for _ in range(4):
+        assert (await request(prefill, decode, length=4000)).verified
+    assert prefill.stats()["staging_bytes"] == decode.stats()["staging_bytes"] == staging == 3 << 20
+    assert prefill.holdings()[0].shared_bytes <= small.shared_bytes
+    await aftermath(prefill, decode)
+
+
+@pytest.mark.parametrize("plane", ["staged", "tcp"])
+async def test_requests_that_together_or_alone_outgrow_staging_all_finish(cast, plane, small_staging, monkeypatch):
+    monkeypatch.setattr(limits, "STAGING_CHUNKS", 8)
+    prefill, decodes = await cast.here(**PLANES[plane]), [await cast.here() for _ in range(4)]
+    assert prefill.stats()["staging_bytes"] == 2 * 8 * BLOCK_BYTES  # as much again for what comes in
+    for receivers in decodes, decodes[:1] * 4:
+        assert all(await soon(asyncio.gather(*(request(prefill, each, length=6 * 16) for each in receivers))))
+    assert await soon(request(prefill, decodes[0], length=9 * 16))
+    await aftermath(prefill, decodes[0])
