@@ -1,0 +1,1 @@
+from transports import nixl, transport  # noqa: F401
