@@ -61,4 +61,4 @@ def _digest_heads(values: npt.NDArray[np.uint8], first_place: int) -> np.uint64:
     x = padded.view("<u8") ^ word_keys(padded.shape[1] // 8)
     sums = ((x & np.uint64(0xFFFFFFFF)) * (x >> np.uint64(32)) + x).sum(axis=1, dtype=np.uint64)
     places = np.uint64(first_place) + (np.arange(heads, dtype=np.uint64) << np.uint64(32))
-    return mix(sums + places * np.uint64(GOLDEN)).sum(dtype=np.uint64)
+    return np.uint64(mix(sums + places * np.uint64(GOLDEN)).sum(dtype=np.uint64))

@@ -8,6 +8,9 @@ numbers comes from one int64 vector, `call`:
 where a side is its descriptors followed by its block ids. Indices are 32-bit, and widen before they meet a stride.
 """
 
+# Triton reads a parameter's annotation as its type on the device, so these functions can't carry Python's.
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
+
 import triton
 import triton.language as tl
 

@@ -34,7 +34,7 @@ class TritonKernels:
             self._host_call = torch.zeros(_CALL_WORDS, dtype=torch.int64, device="cpu", pin_memory=self._on_gpu)
             self._host_digests = torch.zeros(MAX_DIGESTS, dtype=torch.int64, device="cpu", pin_memory=self._on_gpu)
         if self._on_gpu:
-            self._finished = torch.cuda.Event()
+            self._finished = torch.cuda.Event()  # type: ignore[no-untyped-call]
             with self._turn():
                 for tile in TILES:
                     move[1, 1, 1](self._call, self._sums, *[0] * len(NUMBERS), *tile)  # no rows, so it does nothing

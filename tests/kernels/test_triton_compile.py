@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -11,13 +12,19 @@ import pytest
 TARGETS = ["sm_80", "sm_90", "sm_100", "gfx942"]
 
 
-@pytest.fixture(scope="module")
-def builds():
+def compile_for(targets):
     env = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     script = Path(__file__).with_name("triton_targets.py")
-    done = subprocess.run([sys.executable, script, *TARGETS], env=env, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, script, *targets], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
+
+
+@pytest.fixture(scope="module")
+def builds():
+    with ThreadPoolExecutor(2) as threads:
+        first, second = threads.map(compile_for, [TARGETS[::2], TARGETS[1::2]])
+    return first | second
 
 
 @pytest.mark.parametrize("target", TARGETS)
