@@ -132,7 +132,7 @@ def test_a_trace_as_people_save_it_gives_the_same_result(counts, monkeypatch, ca
     fussy = [{"note": "é", **row, "timestamp": row["timestamp"] / 1000 + 0.5, "tags": [{}]} for row in rows]
     messy = "\r\n" + text_of(fussy).replace("\n", " \r\n\r\n").rstrip()
     retyped = [
-        {"input_length": float(row["input_length"]), "hash_ids": [f"h{n}" for n in row["hash_ids"]]} for row in rows
+        {"input_tokens": float(row["input_length"]), "hash_ids": [f"h{n}" for n in row["hash_ids"]]} for row in rows
     ]
     expected = counts(text_of(rows), "--fault-rate", 0.2)
     assert expected["faults_injected"] > 0

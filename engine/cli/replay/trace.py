@@ -98,6 +98,8 @@ def _parse(line: str, block_tokens: int) -> tuple[int, list[Hashable]]:
         raise ValueError("nested too deeply to be a request") from None
     if not isinstance(fields, dict):
         raise ValueError("not a JSON object; a trace has one object a line")
+    if "input_tokens" in fields:  # the other name that Dynamo's reader takes
+        fields.setdefault("input_length", fields["input_tokens"])
     for key in "input_length", "hash_ids":
         if key not in fields:
             raise ValueError(f"`{key}` is missing")
