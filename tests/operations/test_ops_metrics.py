@@ -16,10 +16,8 @@ from prometheus_client import CollectorRegistry, generate_latest, start_http_ser
 from prometheus_client.parser import text_string_to_metric_families
 from support import BLOCK_BYTES, SPEC, agreed, ferry, make_extent, make_pool, open_side, prompt
 
-from kvferry.engine import BlockingEngine, Engine
+from kvferry.engine import BlockingEngine, Engine, Metrics, Timeline
 from kvferry.engine.runtime import metrics as metrics_module
-from kvferry.engine.runtime.metrics import Metrics
-from kvferry.engine.runtime.timeline import Timeline
 from kvferry.transport.faults import FaultPlan
 
 

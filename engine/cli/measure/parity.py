@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 
@@ -36,7 +38,7 @@ def compare(device: torch.device) -> int:
     pool = torch.empty((count, _BLOCK_BYTES), dtype=torch.uint8, device=device)
     index, gathered = torch.from_numpy(blocks).to(device), torch.zeros_like(truth, device=device)
     source, pages = _pages(truth.to(device), dense), _pages(pool, blocks)
-    calls = {
+    calls: dict[str, Callable[[], np.ndarray]] = {
         "scatter": lambda: kernels.scatter(source, pages, rows, readback=False),
         "scatter with readback": lambda: kernels.scatter(source, pages, rows, readback=True),
         "digest": lambda: kernels.digest(pages, rows),
