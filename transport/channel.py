@@ -107,7 +107,7 @@ class Switchboard(Generic[M]):
         sock, events = None, zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED
         try:
             sock = self._socket(zmq.DEALER, partial(self._read_dealer, link))
-            self._dialled[link] = dialled = _Dialled(sock, self._watch(sock, events, partial(self._read_event, link)))
+            self._dialled[link] = _Dialled(sock, self._watch(sock, events, partial(self._read_event, link)))
         except zmq.ZMQError as error:  # the process is out of descriptors, which may pass
             if sock is not None:
                 self._close(sock, 0)
@@ -119,7 +119,7 @@ class Switchboard(Generic[M]):
         try:
             target = parse(address)
             if isinstance(target, Tcp) and target.ip is None:
-                dialled.resolving = self._loop.create_task(self._resolve(link, target))
+                self._dialled[link].resolving = self._loop.create_task(self._resolve(link, target))
             else:
                 self._connect(sock, target)
         except (ValueError, zmq.ZMQError) as error:

@@ -1,6 +1,7 @@
 """Peers that give up, stall, die, come back, or lose their connection.
 
-Times are recorded and not asserted, so that a busy machine passes. `--junit-xml FILE -o junit_family=xunit1` keeps them.
+Times are recorded and not asserted, so that a busy machine passes.
+To see them, add `--junit-xml FILE -o junit_family=xunit1`.
 """
 
 import asyncio

@@ -74,11 +74,13 @@ async def test_blocks_stay_pinned_while_a_copy_can_still_write_them(cast, plane,
     if route != "close":
         {"cancel": handle, "task": waiter, "sender": prefill.handles["A"]}[route].cancel()
     await asyncio.sleep(0.7 if route == "close" and plane == "mapped" else 0.05)  # once, past the wait for rank 0
-    assert not handle.done()
-    assert not waiter.done()
-    with pytest.raises(PoolExhausted):
-        decode.cache.reserve(prompt(128, 2), salt=b"")
-    resume.set()
+    try:
+        assert not handle.done()
+        assert not waiter.done()
+        with pytest.raises(PoolExhausted):
+            decode.cache.reserve(prompt(128, 2), salt=b"")
+    finally:
+        resume.set()
     await soon(asyncio.wait([waiter, closing, sent]))
     assert (handle.result().reason, sent.result().verified) == ("cancelled", False)
     assert decode.cache.free_blocks == 8
