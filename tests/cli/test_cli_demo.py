@@ -1,8 +1,10 @@
 """The demo: once with its real model and processes, and otherwise with a tiny model and threads."""
 
 import asyncio
+import functools
 import json
 import multiprocessing
+import re
 import subprocess
 import sys
 import threading
@@ -16,6 +18,8 @@ import transformers
 from kvferry.engine.cli.commands import demo
 from kvferry.engine.cli.demo import conductor, model
 from kvferry.engine.cli.demo.model import SingleProcess
+from kvferry.engine.cli.demo.script import script
+from kvferry.engine.cli.errors import CommandError
 from kvferry.engine.cli.main import main
 from kvferry.engine.cli.worker import Link
 from kvferry.transport.faults import KINDS
@@ -51,7 +55,10 @@ class ThreadWorker(Link):
 
         def run():
             with theirs, suppress(EOFError):
-                asyncio.run(target(Link(theirs), *args))
+                try:
+                    asyncio.run(target(Link(theirs), *args))
+                except CommandError as error:
+                    Link(theirs)._post(error=str(error), status=error.status)
 
         self.thread = threading.Thread(target=run, name=name)
 
@@ -76,12 +83,24 @@ def threads(monkeypatch):
     monkeypatch.setattr(conductor, "Worker", ThreadWorker)
 
 
+@pytest.fixture(scope="module")
+def real_demo(tmp_path_factory):
+    """Runs the command with one store. Each set of options runs once."""
+    folder = tmp_path_factory.mktemp("demo")
+
+    @functools.cache
+    def report(*options):
+        command = [sys.executable, "-m", "kvferry.engine.cli", "demo", "--store=kv", "--max-new-tokens=12", "--json"]
+        run = subprocess.run([*command, *options], cwd=folder, capture_output=True, text=True)
+        assert run.returncode == 0, run.stderr
+        return json.loads(run.stdout)
+
+    return report
+
+
 @pytest.mark.model
-def test_the_real_model_answers_through_a_fault(tmp_path):
-    command = [sys.executable, "-m", "kvferry.engine.cli", "demo", "--fault=flip_bit", "--max-new-tokens=12", "--json"]
-    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    report = json.loads(run.stdout)
+def test_the_real_model_answers_through_a_fault(real_demo):
+    report = real_demo("--fault=flip_bit")
     clean, repaired, recomputed, last = requests = report["requests"]
     assert report["prefill_pid"] != report["decode_pid"]
     assert [request["matches_single_process"] for request in requests] == [True] * 4
@@ -94,6 +113,18 @@ def test_the_real_model_answers_through_a_fault(tmp_path):
     for request in clean, last:
         assert request["bytes_moved"] == (request["prompt_tokens"] - request["reused_tokens"]) * 46_080
         assert request["faults_injected"] == 0
+
+
+@pytest.mark.model
+def test_a_second_run_of_the_real_model_starts_from_the_disk(real_demo):
+    cold = real_demo("--fault=flip_bit")["requests"][0]
+    (warm,) = real_demo("--prompt", script(None, faulty=False)[0].prompt)["requests"]
+    length = cold["prompt_tokens"]
+    assert (cold["disk"]["computed_tokens"], cold["disk"]["saved_bytes"]) == (length, length // 16 * 16 * 46_080)
+    assert (warm["disk"]["computed_tokens"], warm["disk"]["saved_bytes"]) == (length % 16, 0)
+    assert warm["disk"]["loaded_tokens"] > 100
+    assert warm["answer_tokens"] == cold["answer_tokens"]
+    assert warm["matches_single_process"]
 
 
 @pytest.mark.parametrize("kind", [None, *KINDS])
@@ -132,6 +163,34 @@ def test_the_text_tells_of_repair_and_recompute_and_a_mismatch_fails(folder, thr
     assert "requests [4] differ" in err
 
 
+def test_the_text_tells_what_the_disk_gave_and_damage_costs_only_a_recompute(folder, threads, tmp_path, capsys):
+    def run(*options):
+        prompt = ["--prompt", "a ferry " * 8 + "sails", "--max-new-tokens=4"]
+        assert main(["demo", "--model", folder, "--store", str(tmp_path), *prompt, *options]) == 0
+        return capsys.readouterr().out
+
+    assert re.search(r"loaded 0 tokens .* computed 69; saved 16.0 KiB.*Run it again", run(), re.DOTALL)
+    assert re.search(r"loaded 64 tokens .* computed 5; saved 0 B.*after 1 repair", run("--fault=flip_bit"), re.DOTALL)
+    third = next(path for path in tmp_path.rglob("*.safetensors") if b'"tokens":"48"' in path.read_bytes())
+    third.write_bytes(third.read_bytes()[:-4] + b"junk")
+    assert re.search(r"loaded 32 tokens .* computed 37; saved 4.0 KiB", run())
+
+
+def test_recurrent_state_is_saved_before_the_last_token(folder, threads, tmp_path, capsys):
+    torch.manual_seed(0)
+    config = transformers.Mamba2Config(
+        vocab_size=256, hidden_size=16, num_hidden_layers=2, num_heads=4, head_dim=8, state_size=4, n_groups=1
+    )
+    transformers.Mamba2ForCausalLM(config).save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(tmp_path)
+    loaded = []
+    for prompt in "a ferry sails", "a ferry sails", "a ferry sail":
+        options = ["--store", str(tmp_path / "kv"), "--prompt", prompt, "--max-new-tokens=3", "--json"]
+        assert main(["demo", "--model", str(tmp_path), *options]) == 0
+        loaded.append(json.loads(capsys.readouterr().out)["requests"][0]["disk"]["loaded_tokens"])
+    assert loaded == [0, 12, 0]
+
+
 def test_help_lists_every_fault(capsys):
     assert main(["demo", "--help"]) == 0
     assert set(KINDS) <= set(capsys.readouterr().out.replace(",", " ").split())
@@ -157,4 +216,5 @@ def test_mistakes_get_a_remedy(folder, threads, tmp_path, capfd):
     transformers.RwkvConfig().save_pretrained(tmp_path)
     assert "does not know the cache of model_type 'rwkv'" in one_line(capfd, "--model", str(tmp_path))
     assert "exceed the model's 2048" in one_line(capfd, "--model", folder, "--max-new-tokens", "2k")
+    assert "this is a file" in one_line(capfd, "--model", folder, "--store", str(tmp_path / "config.json"))
     assert "it is empty" in one_line(capfd, "--model", folder, "--prompt", "")

@@ -30,6 +30,11 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
     add("--prompt", action="append", metavar="TEXT", help="a prompt to serve instead of the built-in ones; repeatable")
     add("--max-new-tokens", type=arguments.count, default=24, metavar="N", help="the longest answer (default: 24)")
     add("--transport", choices=["auto", "shm", "tcp"], default="auto", help="how the bytes travel (default: auto)")
+    add(
+        "--store",
+        metavar="PATH",
+        help="keep prefill's KV in this folder (up to 1 GiB), so that the next run starts warm",
+    )
     arguments.add_json(parser)
     parser.set_defaults(run=run)
 
@@ -46,5 +51,5 @@ def run(args: argparse.Namespace) -> int:
     from kvferry.engine.cli.demo.conductor import run_demo
     from kvferry.engine.cli.demo.script import Settings, script
 
-    settings = Settings(args.model, args.max_new_tokens, args.transport, fault)
+    settings = Settings(args.model, args.max_new_tokens, args.transport, fault, args.store)
     return run_demo(settings, script(args.prompt, faulty=fault is not None), as_json=args.json)

@@ -29,7 +29,8 @@ def run_demo(settings: Settings, requests: Sequence[Request], *, as_json: bool) 
             prompts = [single.encode(request.prompt, settings.max_new_tokens) for request in requests]
             for worker in prefill, decode:
                 worker.send(sum(len(tokens) + settings.max_new_tokens + _SLACK_TOKENS for tokens in prompts))
-            run = {"model": settings.model, "fault": settings.fault, **prefill.receive(), **decode.receive()}
+            run: dict[str, Any] = {"model": settings.model, "fault": settings.fault, "store": settings.store}
+            run |= {**prefill.receive(), **decode.receive()}
         run |= {"prefill_pid": prefill.process.pid, "decode_pid": decode.process.pid}
         if not as_json:
             print(report.opening(run), flush=True)
@@ -57,8 +58,9 @@ def _serve(prefill: Worker, decode: Worker, id: str, tokens: list[int], fault_li
     prefill.send(request)
     offer = prefill.receive()
     decode.send({**request, "source": offer["source"]})
-    result = decode.receive()
-    return {**result, "prefill_ms": offer["prefill_ms"], "faults_injected": prefill.receive() + decode.receive()}
+    result, after = decode.receive(), prefill.receive()
+    faults = after["faults_injected"] + decode.receive()
+    return {**result, "prefill_ms": offer["prefill_ms"], "disk": after["disk"], "faults_injected": faults}
 
 
 def _locate(model: str) -> str:

@@ -25,6 +25,10 @@ def request(number: int, result: Result, fault: str | None) -> str:
         "reused": f"{result['reused_tokens']} of {result['prompt_tokens']} prompt tokens",
         "moved": f"{moved} (prefill took {result['prefill_ms']:.0f} ms)",
     }
+    if disk := result["disk"]:
+        loaded = f"loaded {disk['loaded_tokens']} tokens in {disk['load_ms']:.1f} ms"
+        saved = disk["save_error"] or f"saved {format_bytes(disk['saved_bytes'])}"
+        lines["disk"] = f"prefill {loaded} and computed {disk['computed_tokens']}; {saved}"
     if result["faults_injected"]:
         lines["fault"] = f"{fault}, injected {_times(result['faults_injected'], 'time')}"
     if result["evidence"] or not result["verified"]:
@@ -38,6 +42,8 @@ def request(number: int, result: Result, fault: str | None) -> str:
 def closing(results: Sequence[Result], fault: str | None) -> str:
     matches = sum(result["matches_single_process"] for result in results)
     hint = "" if fault else " To see a bad transfer caught, add --fault flip_bit."
+    if any(result["disk"] and result["disk"]["saved_bytes"] for result in results):
+        hint = " Run it again, and prefill starts from the disk."
     return f"{matches} of {len(results)} answers match a single process.{hint}"
 
 

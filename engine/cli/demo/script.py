@@ -27,6 +27,7 @@ class Settings(NamedTuple):
     max_new_tokens: int
     transport: Literal["auto", "shm", "tcp"]
     fault: str | None
+    store: str | None
 
 
 class Request(NamedTuple):

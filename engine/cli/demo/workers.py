@@ -17,34 +17,44 @@ from kvferry.engine.cli.errors import UsageError
 from kvferry.engine.cli.worker import Link
 
 if TYPE_CHECKING:
-    from kvferry.engine import Engine, Extent
+    from kvferry.engine import CacheSpec, DiskStore, Engine, Extent
     from kvferry.engine.hosts.transformers import PagedModel
     from kvferry.transport.faults import FaultPlan
 
 SALT = b""  # nothing but the tokens decides this KV
+_STORE_BYTES = 1 << 30
 
 
 class Side(NamedTuple):
     paged: PagedModel
     engine: Engine
     faults: FaultPlan | None
+    store: DiskStore | None
 
 
 async def prefill_worker(link: Link, settings: Settings) -> None:
     async with _side(link, settings) as side:
+        store, stateful = side.store, "state" in side.paged.pool.spec.kinds
         while True:
             request = await _next_request(link, side)
             with side.paged.cache.reserve(request["tokens"], salt=SALT) as extent:
+                disk = {} if store is None else await _load(side, store, request["id"], extent)
                 started = perf_counter()
+                if store is not None and stateful:  # state can't run its last token again, so it is saved before it
+                    if extent.valid_tokens < len(extent.tokens) - 1:
+                        await asyncio.to_thread(side.paged.prefill, extent, len(extent.tokens) - 1)
+                    disk |= await _save(side, store, request["id"], extent)
                 logits = await asyncio.to_thread(side.paged.prefill, extent)
                 sending = side.engine.send(request["id"], extent, meta={"first_token": int(logits.argmax())})
                 link.send({"source": side.engine.address, "prefill_ms": _ms_since(started)})
                 await sending
-            link.send(side.engine.stats()["faults_injected"])
+                if store is not None and not stateful:
+                    disk |= await _save(side, store, request["id"], extent)
+            link.send({"faults_injected": side.engine.stats()["faults_injected"], "disk": disk or None})
 
 
 async def decode_worker(link: Link, settings: Settings) -> None:
-    async with _side(link, settings) as side:
+    async with _side(link, settings._replace(store=None)) as side:
         while True:
             request = await _next_request(link, side)
             with side.paged.cache.reserve(request["tokens"], salt=SALT) as extent:
@@ -53,6 +63,39 @@ async def decode_worker(link: Link, settings: Settings) -> None:
                 answer = await asyncio.to_thread(_answer, side.paged, extent, first_token, settings.max_new_tokens)
             link.send({**transfer, "decode_ms": _ms_since(started), "answer_tokens": answer})
             link.send(side.engine.stats()["faults_injected"])
+
+
+async def _load(side: Side, store: DiskStore, id: str, extent: Extent) -> dict[str, Any]:
+    """Take what the disk has beyond the cached prefix."""
+    cached, started = extent.valid_tokens, perf_counter()
+    if side.faults:
+        side.faults.limit = 0  # the script's faults are for the transfer to decode
+    # State after the whole prompt, saved for a longer one, would leave no token to get the logits from.
+    if "state" not in store.spec.kinds or store.match(extent.tokens, salt=SALT) < len(extent.tokens):
+        side.paged.cache.commit(extent, await side.engine.receive(f"{id}/load", extent, source=store))
+    return {
+        "cached_tokens": cached,
+        "loaded_tokens": extent.valid_tokens - cached,
+        "computed_tokens": len(extent.tokens) - extent.valid_tokens,
+        "load_ms": _ms_since(started),
+    }
+
+
+async def _save(side: Side, store: DiskStore, id: str, extent: Extent) -> dict[str, Any]:
+    before = side.engine.stats()["bytes_saved"]
+    verdict = await side.engine.send(f"{id}/save", extent, to=store)
+    return {"saved_bytes": side.engine.stats()["bytes_saved"] - before, "save_error": verdict.detail or None}
+
+
+def _open_store(path: str, spec: CacheSpec) -> DiskStore:
+    """A folder that has a cap keeps it."""
+    from kvferry.engine import DiskStore
+
+    try:
+        store = DiskStore(path, spec)
+        return store if store.stats()["max_bytes"] else DiskStore(path, spec, max_bytes=_STORE_BYTES)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"can't use --store: {error}") from None
 
 
 async def _receive(side: Side, request: dict[str, Any], extent: Extent) -> tuple[dict[str, Any], int | None]:
@@ -101,9 +144,10 @@ async def _side(link: Link, settings: Settings) -> AsyncIterator[Side]:
     except ValueError as error:
         raise UsageError(f"can't serve {settings.model}: {error}") from None
     faults = FaultPlan({settings.fault: 1.0}, seed=1) if settings.fault else None
+    store = None if settings.store is None else _open_store(settings.store, paged.pool.spec)
     async with Engine(paged.pool, transport=settings.transport, faults=faults) as engine:
         link.send({"bytes_per_token": paged.pool.spec.bytes_per_token})
-        yield Side(paged, engine, faults)
+        yield Side(paged, engine, faults, store)
 
 
 async def _next_request(link: Link, side: Side) -> dict[str, Any]:
