@@ -20,7 +20,8 @@ from kvferry.engine.runtime.shell import Shell
 from kvferry.engine.store.catalog import Chain
 from kvferry.engine.store.disk import DiskStore
 from kvferry.engine.store.format import File
-from kvferry.engine.store.reader import Reader, Unreadable
+from kvferry.engine.store.reader import Reader
+from kvferry.engine.store.visit import Unreadable
 from kvferry.engine.verdict import Reason
 from kvferry.kernels.table import ALIGN_BYTES, Rows
 from kvferry.transport.threads import outlast

@@ -134,8 +134,8 @@ class File:
 
     def digests(self, front: Bytes) -> Digests:
         """The digests as [run, head], from the file's first `data_offset` bytes or more."""
-        stored = front[len(self.header) : self.data_offset].view("<u8").reshape(self.digest_shape)
-        return np.subtract(stored, self.seal, dtype=np.uint64)
+        stored: Digests = front[len(self.header) : self.data_offset].view("<u8").reshape(self.digest_shape)
+        return stored - self.seal
 
     @cached_property
     def header(self) -> bytes:

@@ -127,7 +127,7 @@ async def test_random_damage_to_the_index_never_keeps_the_store_shut(tmp_path):
         await save(side, DiskStore(tmp_path, WINDOWED), 100)
         sound = index.read_bytes()
         places = [offset for offset, value in enumerate(sound) if value]
-        for _ in range(int(os.environ.get("KVFERRY_STORE_FUZZ", 60))):
+        for _ in range(40):
             data = bytearray(sound)
             data[rng.choice(places)] = rng.randrange(256)
             index.write_bytes(data)

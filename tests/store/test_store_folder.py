@@ -19,7 +19,7 @@ from support import BLOCK_BYTES, SPEC, agreed, ferry, open_side, prompt, until
 
 from kvferry.engine import CacheSpec, DiskStore
 from kvferry.engine.cli.main import main
-from kvferry.engine.store import reader
+from kvferry.engine.store import visit
 
 
 async def test_the_least_recently_used_prompt_goes_from_its_end(tmp_path):
@@ -104,10 +104,10 @@ async def test_an_error_that_is_not_the_files_fault_costs_no_file(tmp_path, monk
 
 
 async def test_a_disk_that_stops_answering_costs_a_timeout_and_touches_no_page(tmp_path, monkeypatch):
-    store, awake, read_all, reading = DiskStore(tmp_path, SPEC), threading.Event(), reader._read_all, []
+    store, awake, read_all, reading = DiskStore(tmp_path, SPEC), threading.Event(), visit._read_all, []
     async with open_side() as side:
         await save(side, store, 96)
-    monkeypatch.setattr(reader, "_read_all", lambda *args: (reading.append(1), awake.wait(), read_all(*args)))
+    monkeypatch.setattr(visit, "_read_all", lambda *args: (reading.append(1), awake.wait(), read_all(*args)))
     async with open_side(timeout_s=0.3) as side:
         try:
             before = side.pools[0].views["0.k"].view(torch.int16).clone()

@@ -13,7 +13,7 @@ from kvferry.engine.cli.output import format_bytes, format_table, print_json, pr
 if TYPE_CHECKING:
     from kvferry.engine.store.folder import Folder
 
-_BYTES_BAR = {"unit": "B", "unit_scale": True, "unit_divisor": 1024}
+_BYTES_BAR: dict[str, Any] = {"unit": "B", "unit_scale": True, "unit_divisor": 1024}
 _LISTED = 20
 
 
