@@ -7,6 +7,7 @@ so a store holds no descriptor, and can be used from any thread and after a fork
 from __future__ import annotations
 
 import errno
+import os
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -29,6 +30,11 @@ CREATE TABLE loose (name TEXT NOT NULL);
 CREATE TABLE totals (bytes INT, clock INT, evicted INT, damaged INT, max_bytes INT);
 INSERT INTO totals VALUES (0, 0, 0, 0, NULL);
 COMMIT;
+"""
+
+_DISAGREES = """
+SELECT base, tokens, count(*) FROM entries WHERE base NOT NULL GROUP BY base, tokens EXCEPT SELECT * FROM tails
+UNION ALL SELECT bytes, 0, 0 FROM totals WHERE bytes != (SELECT coalesce(sum(bytes), 0) FROM entries)
 """
 
 _BATCH = 512  # old builds of SQLite take 999 parameters
@@ -82,6 +88,8 @@ def connect(path: Path, *, create: bool = False) -> Iterator[Index]:
             yield Index(connection)
     except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
         number = _ERRNOS.get(getattr(error, "sqlite_errorcode", 0) & 0xFF)
+        if number == errno.EROFS and os.access(path, os.W_OK) and os.access(path.parent, os.W_OK):
+            number = None  # it is the file's own header that forbids writing
         kind = OSError if number and path.exists() else BrokenIndex
         raise kind(number or errno.EIO, f"the store's index: {error}", str(path)) from None
 
@@ -94,9 +102,7 @@ class Index:
 
     def totals(self) -> Totals:
         """`size_bytes` includes the index itself."""
-        row = self._run("SELECT * FROM totals").fetchone()
-        if row is None or not all(isinstance(value, int) for value in row[:4]):
-            raise sqlite3.DatabaseError("its totals are damaged")
+        row = _checked(self._run("SELECT * FROM totals").fetchone(), int, int, int, int, int | None)
         pages, page_bytes = (self._run(f"PRAGMA {name}").fetchone()[0] for name in ("page_count", "page_size"))
         return Totals(row[0] + pages * page_bytes, *row[1:])
 
@@ -108,18 +114,19 @@ class Index:
         self._run("UPDATE totals SET max_bytes = :cap WHERE max_bytes IS NOT :cap", {"cap": max_bytes})
 
     def sound(self) -> bool:
-        return bool(self._run("PRAGMA integrity_check(1)").fetchone()[0] == "ok")
+        """Whether SQLite's structures hold together, and the other tables agree with the entries."""
+        return self._run("PRAGMA integrity_check(1)").fetchone()[0] == "ok" and not self._run(_DISAGREES).fetchone()
 
     def get(self, key: bytes | None) -> Entry | None:
         row = self._run("SELECT * FROM entries WHERE key = ?", [key]).fetchone()
-        return row and Entry(*row)
+        return row and _entry(row)
 
     def parts(self, keys: Sequence[bytes]) -> dict[bytes, str]:
         return dict(self._among("SELECT key, parts FROM entries WHERE key IN", keys))
 
     def tails(self, bases: Sequence[bytes]) -> list[int]:
         """The positions at which some prompt that went through these entries has a tail."""
-        return sorted(tokens for (tokens,) in self._among("SELECT tokens FROM tails WHERE base IN", bases))
+        return sorted(_checked(row, int)[0] for row in self._among("SELECT tokens FROM tails WHERE base IN", bases))
 
     def layout(self, layout_id: str) -> Layout:
         row = self._run("SELECT text FROM layouts WHERE id = ?", [layout_id]).fetchone()
@@ -132,15 +139,16 @@ class Index:
 
     def after(self, key: bytes) -> list[Entry]:
         """The next few entries in order of key."""
-        return [Entry(*row) for row in self._run(f"SELECT * FROM entries WHERE key > ? LIMIT {_BATCH}", [key])]
+        return [_entry(row) for row in self._run(f"SELECT * FROM entries WHERE key > ? LIMIT {_BATCH}", [key])]
 
     def kinds(self) -> list[tuple[str, int, int]]:
         """Each list of parts that occurs, with its entries and their bytes."""
-        return self._run("SELECT parts, count(*), sum(bytes) FROM entries GROUP BY parts").fetchall()
+        rows = self._run("SELECT parts, count(*), sum(bytes) FROM entries GROUP BY parts")
+        return [_checked(row, str, int, int) for row in rows]
 
     def oldest(self, count: int) -> list[Entry]:
         """A use marks a whole prefix alike, and the longest goes first. So no entry outlives one that it needs."""
-        return [Entry(*row) for row in self._run("SELECT * FROM entries ORDER BY used, tokens DESC LIMIT ?", [count])]
+        return [_entry(row) for row in self._run("SELECT * FROM entries ORDER BY used, tokens DESC LIMIT ?", [count])]
 
     def touch(self, keys: Iterable[bytes]) -> int:
         self.count("clock", 1)
@@ -182,3 +190,14 @@ class Index:
         for start in range(0, len(keys), _BATCH):
             batch = keys[start : start + _BATCH]
             yield from self._run(f"{query} ({','.join('?' * len(batch))})", batch).fetchall()
+
+
+def _entry(row: Any) -> Entry:
+    return Entry(*_checked(row, bytes, int, int, int, str, bytes | None))
+
+
+def _checked(row: Any, *kinds: Any) -> Any:
+    """SQLite has no checksums, so damage can change a row's types or a table's columns."""
+    if row is None or len(row) != len(kinds) or not all(map(isinstance, row, kinds)):
+        raise sqlite3.DatabaseError("a row is damaged")
+    return row

@@ -2,7 +2,9 @@
 
 import io
 import json
+import sqlite3
 import sys
+from contextlib import closing
 
 import pytest
 from store_support import bytes_in, contents, files, flip, load, match, save
@@ -66,6 +68,14 @@ def test_repair_takes_in_files_that_were_copied_here_and_mends_the_index(store, 
     assert "damaged: the index" in command("check", status=1)
     command("check", "--repair")
     assert match(store, 160) == 160
+
+
+@pytest.mark.parametrize("change", ["UPDATE totals SET bytes = bytes - 1", "UPDATE tails SET tokens = 39"])
+def test_check_finds_an_index_that_disagrees_with_itself(store, command, change):
+    with closing(sqlite3.connect(store.path / "kvferry-v1/index.sqlite")) as index, index:
+        index.execute(change)
+    assert command("check", "--repair", "--json")["index_damaged"]
+    assert command("check", "--json")["ok"]
 
 
 def test_prune_evicts_the_oldest_and_keeps_the_cap(store, command):

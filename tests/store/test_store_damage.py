@@ -138,6 +138,21 @@ async def test_random_damage_to_the_index_never_keeps_the_store_shut(tmp_path):
             store.stats()
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda data: data[:18] + b"\x09" + data[19:],  # SQLite takes this for a file that it may only read
+        lambda data: data.replace(b"clock INT,", b"clock INT "),
+    ],
+)
+def test_an_index_that_sqlite_accepts_but_is_not_ours_is_built_again(tmp_path, change):
+    DiskStore(tmp_path, SPEC)
+    index = tmp_path / "kvferry-v1/index.sqlite"
+    index.write_bytes(change(index.read_bytes()))
+    assert DiskStore(tmp_path, SPEC, max_bytes=1 << 20).stats()["max_bytes"] == 1 << 20
+    assert is_sound(tmp_path)
+
+
 async def test_a_folder_that_is_deleted_while_in_use_comes_back(tmp_path):
     store = DiskStore(tmp_path / "store", SPEC, max_bytes=1 << 20)
     async with open_side() as side:
