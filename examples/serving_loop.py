@@ -112,6 +112,8 @@ def main(argv: list[str] | None = None) -> int:
         turns = uvloop.run(run(options, AutoTokenizer.from_pretrained(options.model)))
     except* (WorkerError, ValueError, OSError) as errors:
         sys.exit(f"error: {errors.exceptions[0]}")
+    except* KeyboardInterrupt:
+        sys.exit(130)
     if not options.check:
         return 0
     from serving.worker import load_model
