@@ -45,7 +45,7 @@ class Stopwatch:
         self.timed.append(case)
         if case.tokens in self.failing:
             return Result(case, error='no room, "none"')
-        times_s = [self.laws[case.kind](case.tokens) / 1000] * repeats
+        times_s = [self.laws[case.kind](case.tokens) / 1000] * (repeats or 1)
         return Result.timed(case, times_s, idle_rss_bytes=time.monotonic_ns())
 
 

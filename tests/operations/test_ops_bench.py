@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import ops_support
 import pandas
@@ -20,6 +21,14 @@ def test_bench_times_a_transfer_beside_memcpy(kvferry, forks):
     assert (row["status"], row["tokens"], row["repeats"], row["moved_bytes"]) == ("ok", 1024, 3, 1024 * TOKEN_BYTES)
     assert 0 < row["min_ms"] <= row["median_ms"] <= row["max_ms"]
     assert row["memcpy_ratio"] == pytest.approx(row["memcpy_median_ms"] / row["median_ms"], abs=1e-4)
+
+
+def test_by_default_runs_go_on_until_there_are_enough_of_them_and_of_time(kvferry, forks, monkeypatch):
+    monkeypatch.setattr(crew, "_TIMED_S", 0)
+    assert kvferry("bench tiny.json --tokens 16 --json").json["repeats"] == 15
+    clock = iter(range(100))
+    monkeypatch.setattr(crew, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    assert crew._take(iter("abcdefgh"), 2, least_s=4) == list("abcde")
 
 
 def test_bench_moves_llama_3_8b_by_default(kvferry, forks):

@@ -19,8 +19,13 @@ from kvferry.engine.layout.shard import Shard
 from kvferry.transport.address import private_ipc
 
 _WARM_UPS = 2  # the first connects and maps the sender's pool; the second meets whatever is lazy in the steady path
+_RUNS = 15
+# Unless the user gives a count. Seven runs of 3 ms show one moment of the machine: two such medians differed by half.
+_WARM_UP_S, _TIMED_S = 0.25, 2.0
 _NOTICE_S = 0.001  # for each rank to hear of a start before it is due
 _PATIENCE_S = 600.0  # for one step, which may compile kernels or fill a large pool
+
+_Run = tuple[int, float, float]
 
 
 class Crew:
@@ -36,11 +41,11 @@ class Crew:
         self._ranks, self._loaded = [], {}
         self._stack.__exit__(*failure)
 
-    def measure(self, case: Case, model: Model, repeats: int, *, kernels: str = "auto") -> Result:
+    def measure(self, case: Case, model: Model, repeats: int | None, *, kernels: str = "auto") -> Result:
         """A failure is returned as the result's error, and the next case gets fresh processes."""
         try:
             if case.kind == "recompute":
-                return self._recompute(case, model, repeats)
+                return self._recompute(case, model, repeats or _RUNS)
             return self._transfer(case, model, repeats, kernels)
         except CommandError as error:
             return Result(case, error=self._dismiss(error))
@@ -57,15 +62,16 @@ class Crew:
         self.__exit__(type(error), error, None)
         return " ".join(str(error).split())
 
-    def _transfer(self, case: Case, model: Model, repeats: int, kernels: str) -> Result:
+    def _transfer(self, case: Case, model: Model, repeats: int | None, kernels: str) -> Result:
         prefill, decode = model.shards(case)
         ranks = self._hire(len(prefill) + len(decode))
         receivers = ranks[len(prefill) :]
         common = {"case": asdict(case), "spec": model.spec.to_dict(), "kernels": kernels}
         source = self._open(case, prefill, 0, source=None, **common)
         self._open(case, decode, len(prefill), source=source, **common)
-        runs = list(itertools.islice(_runs(ranks, receivers), _WARM_UPS + repeats))
-        moved_bytes, times_s, memcpy_s = zip(*runs[_WARM_UPS:], strict=True)
+        runs = _runs(ranks, receivers)
+        _take(runs, _WARM_UPS, 0 if repeats else _WARM_UP_S)
+        moved_bytes, times_s, memcpy_s = zip(*_take(runs, repeats or _RUNS, 0 if repeats else _TIMED_S), strict=True)
         for number, buffer in enumerate(_ask(receivers, "check")):
             if buffer is not None:
                 raise CommandError(f"the transfer was verified, but decode rank {number} has wrong bytes in {buffer!r}")
@@ -99,7 +105,15 @@ class Crew:
         return address
 
 
-def _runs(ranks: Sequence[Worker], receivers: Sequence[Worker]) -> Iterator[tuple[int, float, float]]:
+def _take(runs: Iterator[_Run], count: int, least_s: float) -> list[_Run]:
+    taken: list[_Run] = []
+    end_s = time.monotonic() + least_s
+    while len(taken) < count or time.monotonic() < end_s:
+        taken.append(next(runs))
+    return taken
+
+
+def _runs(ranks: Sequence[Worker], receivers: Sequence[Worker]) -> Iterator[_Run]:
     """The bytes and seconds of a transfer, from the first call on any rank to the last verdict, and then memcpy's."""
     for run in itertools.count():
         _ask(receivers, "shuffle")

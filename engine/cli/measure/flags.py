@@ -45,7 +45,12 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
     add("--block-tokens", type=arguments.count, default=16, metavar="N", help="the size of a block (default: 16)")
     add("--dtype", help="the model's dtype (default: the config's, else bfloat16)")
     add("--kv-dtype", help="how attention rows are kept: fp8, fp8_e5m2 or nvfp4, with their scales, or a dtype")
-    add("--repeats", type=arguments.count, default=15, metavar="N", help="timed runs of a case (default: 15)")
+    add(
+        "--repeats",
+        type=arguments.count,
+        metavar="N",
+        help="timed runs of a case (default: 15, or as many as fill 2 s)",
+    )
     arguments.add_json(parser)
 
 
