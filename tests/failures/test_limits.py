@@ -208,7 +208,7 @@ async def test_the_heap_stops_growing_once_the_remembered_ids_are_at_their_limit
     caplog.set_level(logging.ERROR)
     async with open_side(timeout_s=120) as prefill, open_side(tp=2, timeout_s=120) as decode:
         sources, extents, objects = prefill.extents(prompt(20)), decode.extents(prompt(20)), []
-        for numbers in range(200), range(200, 800):
+        for numbers in range(300), range(300, 900):
             for number in numbers:
                 handles = prefill.send(str(number), sources) + decode.receive(str(number), extents, prefill.address)
                 if number % 4 == 0:
