@@ -46,6 +46,10 @@ class Ledger:
         self._seen[cells] += seen
         return expected.tobytes() == seen.tobytes()
 
+    def doubt(self, rows: Rows) -> None:
+        """Fail rows that a copy may have half overwritten, even if another write to them has passed or will."""
+        self._writes[rows.start - self.rows.start : rows.stop - self.rows.start] += 2
+
     def forget_seen(self) -> None:
         """Before an audit, which finds out afresh what the pages hold."""
         self._seen[:] = 0

@@ -159,6 +159,8 @@ class Receive(Transfer):
             self._suspect |= not ledger.record(job.rows, expected, seen)
         elif self.state is State.COPYING:  # not revoked, so it failed, perhaps half-way
             self._suspect = True
+        else:  # revoked or failed: the shell does not say which
+            ledger.doubt(job.rows)
         self.copy_ended()
         self._review()
 

@@ -5,7 +5,8 @@ from scene import Scene
 from sim_store import Store
 
 from kvferry.engine.protocol.limits import MAX_ID_BYTES
-from kvferry.engine.protocol.messages import Vote, Welcome
+from kvferry.engine.protocol.messages import Done, Refuse, Result, Vote, Welcome
+from kvferry.engine.verdict import Reason
 
 
 @pytest.mark.parametrize(("spec", "tokens"), [("opaque", 24), ("state", 0)])
@@ -63,3 +64,21 @@ def test_a_receivers_lost_rank_is_a_lost_peer_to_the_sender():
     scene.at(0.6, scene.decode.processes[0].step, scene.decode.processes[0].node.leave, ("it closed",))
     scene.play()
     assert (scene.outcome(scene.decode).reason, scene.outcome(scene.prefill).reason) == ("rank_lost", "peer_lost")
+
+
+def test_a_copy_that_tears_after_an_abort_fails_the_rows_that_it_shares_with_a_good_one():
+    endings = set()
+    for seed in range(20):  # the second copy is revoked in time in some, and has begun in the others
+        scene = Scene(seed=seed)
+
+        def tamper(end, message, scene=scene):
+            if type(message) is Result and message.start == 0:
+                scene.at(0.1, scene.script.append, "torn write")
+                scene.deliver(end, message, 0.2)
+                scene.deliver(end, Refuse("r", Reason.EXPIRED, ""), 0.2)
+            return [] if type(message) is Done else [message]
+
+        scene.tamper = tamper
+        assert scene.transfer()[:2] == (0, "expired")
+        endings.add(bool(scene.script))
+    assert endings == {False, True}

@@ -13,10 +13,9 @@ from kvferry.engine.protocol.messages import Decision
 from kvferry.engine.protocol.receive import Receive
 from kvferry.engine.protocol.transfer import Transfer
 
+# A seed's world shifts whenever the protocol does, so what one finds is also staged in tests/protocol.
 SEEDS = range(600)
-
-# A seed's world shifts whenever the protocol does, so tests/protocol/test_regressions.py also stages each of these.
-FOUND_BUGS = [201, 612]
+FOUND_BUGS = [43838]
 
 FAULTS = (
     "cancel, close, crash, cut, damaged on disk, delay, drop, duplicate, evicted from disk, failed attach, "
