@@ -28,8 +28,8 @@ from kvferry.transport.threads import outlast
 
 log = logging.getLogger("kvferry")
 
-_READS = 2  # of one load at a time
-_SLOTS = 4
+_THREADS = 2  # with one, reading is the bottleneck: a load from the page cache takes a third longer
+_SLOTS = 8  # all of which one load may use, so that a thread finds its next read without waiting for the loop
 _PATIENCE_S = 1.0  # for the store's lock. A load can do without it
 
 
@@ -47,7 +47,7 @@ class Loads:
         self._shell, self._store, self._link = shell, store, link
         self._config = config = shell.node.context.config
         self._slot_bytes = config.slot_bytes + -config.slot_bytes % ALIGN_BYTES
-        self._crew = Crew("load", _READS + 1, _SLOTS * self._slot_bytes)
+        self._crew = Crew("load", _THREADS, _SLOTS * self._slot_bytes)
         self.staging = self._crew.staging
         self._reader = Reader(store._scheme, str(store._folder.entries))
         self._route = lru_cache(1024)(partial(parse_route, spec=config.spec, shard=config.shard))
@@ -109,7 +109,7 @@ class Loads:
             return chain.tokens
         if not bad:
             load.chain, chunks = chain, self._chunks(fetch)
-            work = [self._pump(chain, fetch, chunks, sizes, bad) for _ in range(_READS)]
+            work = [self._pump(chain, fetch, chunks, sizes, bad) for _ in range(_SLOTS)]
             for result in await asyncio.gather(self._crew.run(self._touch, chain), *work, return_exceptions=True):
                 if isinstance(result, BaseException):
                     raise result
