@@ -162,7 +162,8 @@ class Snapshot:
         gap = any(group.kind == "window" and target - group.tokens > self.valid for group in self.spec.groups)
         if gap or "state" in self.spec.kinds:
             return self.floor
-        return max(self.floor, intact - intact % self.spec.step_tokens)
+        tokens = intact - intact % self.spec.step_tokens
+        return tokens if tokens >= self.valid else self.floor  # windows are held at `valid`, not before it
 
 
 def blocks_of(table: Int64s, rows: range, block_rows: int) -> Int64s:

@@ -11,6 +11,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
+
 from kvferry.engine.extent import HOLE, Extent, Prompt, int_list
 from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.layout.spec import Group
@@ -28,6 +30,7 @@ class PrefixCache:
     def __init__(self, pool: KVPool) -> None:
         self.pool = pool
         self._paged = [group for group in pool.spec.groups if group.kind != "state"]
+        self._windows = [group for group in self._paged if group.kind == "window"]
         self._states = [group.name for group in pool.spec.groups if group.kind == "state"]
         self._block_tokens = {group.name: pool.block_rows[group.name] * group.row_tokens for group in self._paged}
         self._step = math.lcm(*self._block_tokens.values())  # a hit ends on a block boundary of every group
@@ -67,10 +70,9 @@ class PrefixCache:
         for blocks, block in pinned:
             blocks.pin(block)
         for name in self._block_tokens:
-            extent._tables[name] += cached[name]
+            extent._tables[name]._grow(cached[name])
         self._grow(extent, fresh)
-        extent._valid = extent._published = hit
-        if hit and self._states:
+        if hit:
             extent._checkpoint = Checkpoint(hit, {name: cached[name][0] for name in self._states})
             self._restore(extent)
         return extent
@@ -82,11 +84,12 @@ class PrefixCache:
         """
         self._reap()
         extent, tokens = self._own(extent), int_list("tokens", tokens)
+        extent._require_unsent()
         length = len(extent.tokens) + len(tokens)
         fresh = {name: -(-length // size) - len(extent._tables[name]) for name, size in self._block_tokens.items()}
         self._require(fresh, Counter())
         self._grow(extent, fresh)
-        extent.tokens += tokens
+        extent.tokens._grow(tokens)
 
     def commit(self, extent: Extent, verdict: Verdict) -> None:
         """Admit what every rank verified, and set `extent.valid_tokens` to where the request resumes.
@@ -103,14 +106,16 @@ class PrefixCache:
         extent._uncommitted = False
         tokens, valid = verdict.verified_tokens, extent.valid_tokens
         if tokens > valid:
-            for group in self._paged:
-                if group.kind == "window" and tokens - group.tokens > valid:
+            for group in self._windows:
+                if tokens - group.tokens > valid:
                     extent._held_from[group.name] = tokens - group.tokens
             self._advance(extent, tokens)
         elif self._states and (tokens < valid or valid == extent._checkpoint.tokens):
             self._restore(extent)
-        elif "opaque" in self.pool.spec.kinds:
-            extent._valid = max(tokens, extent._published)
+        elif "opaque" in self.pool.spec.kinds and tokens < valid:  # the last block may have been written over
+            self._restore(extent)
+            if not self._windows:
+                extent._valid = max(tokens, extent.valid_tokens)
 
     def commit_computed(self, extent: Extent, *, start: int, end: int) -> None:
         """Admit tokens whose KV the model computed here, on top of the valid prefix.
@@ -126,6 +131,10 @@ class PrefixCache:
             raise ValueError(f"start is {start}, but only {valid} tokens are valid: these rest on unverified pages")
         if self._states and (start not in (0, valid) or end < valid):
             raise ValueError(f"recurrent state was valid at token {valid} only, so it can't give {start} to {end}")
+        if 0 < start < valid < end and not self._has_windows(extent, start + 1):
+            raise ValueError(
+                f"only the last window was received, so token {start} would attend to rows that never came"
+            )
         extent._uncommitted = False
         if end > valid:
             self._advance(extent, end)
@@ -171,6 +180,10 @@ class PrefixCache:
         size = self._block_tokens[group.name]
         return slice(group.rows(tokens).start * group.row_tokens // size, tokens // size)
 
+    def _has_windows(self, extent: Reservation, tokens: int) -> bool:
+        """Whether no window that ends with this many tokens reaches into rows that a receive skipped."""
+        return all(group.rows(tokens).start >= extent._held_from.get(group.name, 0) for group in self._windows)
+
     def _require(self, fresh: Mapping[str, int], revived: Counter[Blocks]) -> None:
         for name, count in fresh.items():
             blocks = self._blocks[name]
@@ -182,25 +195,29 @@ class PrefixCache:
 
     def _grow(self, extent: Reservation, fresh: Mapping[str, int]) -> None:
         for name, count in fresh.items():
-            extent._tables[name] += [self._blocks[name].take() for _ in range(count)]
+            extent._tables[name]._grow([self._blocks[name].take() for _ in range(count)])
 
     def _advance(self, extent: Reservation, valid: int) -> None:
         """Move the valid prefix on, and share the full blocks that it has gained."""
         extent._valid = valid
-        stop = valid - valid % self._step
-        if stop <= extent._published or extent._epoch is not self._epoch or (self._states and stop != valid):
+        shared, stop = extent._checkpoint.tokens, valid - valid % self._step
+        if stop <= shared or extent._epoch is not self._epoch:
             return
-        keys = self._keys(Prompt(extent.tokens, extent.salt), extent._published, stop)
-        if self._states and not self._save_state(extent, keys[stop]):
-            return  # without the state at their end, the blocks could serve nobody
+        # Without the state and the windows at their end, the blocks could serve nobody.
+        if (self._states and stop != valid) or not self._has_windows(extent, stop):
+            return
+        keys = self._keys(Prompt(extent.tokens, extent.salt), shared, stop)
+        if (slots := self._save_state(extent, keys[stop])) is None:
+            return
         for name, size in self._block_tokens.items():
-            first = max(extent._published // size, -(-extent._held_from.get(name, 0) // size))
+            first = max(shared // size, -(-extent._held_from.get(name, 0) // size))
             for index in range(first, stop // size):
                 self._blocks[name].publish((name, keys[(index + 1) * size]), extent._tables[name][index])
-        extent._published = stop
+        self._unpin_slots(extent._checkpoint.slots)
+        extent._checkpoint = Checkpoint(stop, slots, dict(extent._held_from))
 
-    def _save_state(self, extent: Reservation, key: bytes) -> bool:
-        """Cache a copy of the state, since the request goes on changing its own. False if there is no room."""
+    def _save_state(self, extent: Reservation, key: bytes) -> dict[str, int] | None:
+        """Cache a copy of the state, since the request goes on changing its own. None if there is no room."""
         slots: dict[str, int] = {}
         for name in self._states:
             blocks = self._blocks[name]
@@ -212,11 +229,9 @@ class PrefixCache:
                 blocks.publish((name, key), slot)
             else:
                 self._unpin_slots(slots)
-                return False
+                return None
             slots[name] = slot
-        self._unpin_slots(extent._checkpoint.slots)
-        extent._checkpoint = Checkpoint(extent.valid_tokens, slots, dict(extent._held_from))
-        return True
+        return slots
 
     def _restore(self, extent: Reservation) -> None:
         checkpoint = extent._checkpoint
@@ -224,6 +239,7 @@ class PrefixCache:
         for name, slot in checkpoint.slots.items():
             self._copy_state(name, slot, extent._tables[name][0])
 
+    @torch.inference_mode()  # a host's tensors may have been made in that mode, and refuse writes outside it
     def _copy_state(self, group: str, source: int, target: int) -> None:
         for buffer in self.pool.spec.buffers:
             if buffer.group == group and (view := self.pool.views.get(buffer.name)) is not None:
@@ -244,7 +260,7 @@ class PrefixCache:
             if extent._transfers:
                 self._closing.append(extent)
                 continue
-            keys = self._keys(Prompt(extent.tokens, extent.salt), 0, extent._published)
+            keys = self._keys(Prompt(extent.tokens, extent.salt), 0, extent._checkpoint.tokens)
             self._unpin_slots(extent._checkpoint.slots)
             self._unpin_slots({name: extent._tables[name][0] for name in self._states})
             for name, size in self._block_tokens.items():

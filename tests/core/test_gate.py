@@ -1,13 +1,15 @@
 """Nothing enters the prefix cache but what was computed here or verified by every rank."""
 
+import copy
 import dataclasses
 import pickle
 
 import pytest
+import torch
 from oracle import Truth, photograph, same
-from support import BLOCK_BYTES, RECURRENT, SPEC, WINDOWED, agreed, open_side, prompt, spec_with
+from support import BLOCK_BYTES, RECURRENT, SPEC, WINDOWED, Side, agreed, make_pool, open_side, prompt, spec_with
 
-from kvferry.engine import Group, PrefixCache, Verdict
+from kvferry.engine import Engine, Extent, Group, PrefixCache, Verdict
 from kvferry.transport.faults import FaultPlan
 
 pytestmark = pytest.mark.both_loops
@@ -159,3 +161,72 @@ async def test_blocks_before_a_received_window_are_never_shared_or_offered():
         with cache.reserve(prompt(120), salt=b"") as later:
             assert later.valid_tokens == 112
             assert truth.holds(cache.pool, later, 112)
+
+
+@pytest.mark.parametrize("spec", [SPEC, WINDOWED])
+def test_a_reserved_extent_cannot_be_changed_but_its_copies_can(spec):
+    extent = PrefixCache(make_pool(spec)).reserve(TOKENS, salt=b"")
+    for name in "tokens", "blocks", "salt":
+        with pytest.raises(AttributeError, match="read-only"):
+            setattr(extent, name, getattr(extent, name))
+    for field in extent.tokens, extent.blocks, extent.table("full"):
+        with pytest.raises(TypeError, match="read-only"):
+            field[0] = 1
+        with pytest.raises(TypeError, match="read-only"):
+            field.clear()
+        for own in copy.deepcopy(field), pickle.loads(pickle.dumps(field)):
+            assert own == field
+            own.clear()
+    assert Extent(extent.tokens, extent.blocks, salt=b"").tokens == TOKENS
+
+
+async def test_decoding_waits_for_a_send_of_recurrent_state():
+    async with open_side(RECURRENT) as prefill:
+        cache = PrefixCache(prefill.pools[0])
+        with cache.reserve(TOKENS, salt=b"") as extent:
+            compute(cache, extent, Truth(RECURRENT, 70))
+            [sent] = prefill.send("a", [extent])
+            with pytest.raises(ValueError, match="a send is still reading state"):
+                cache.extend(extent, [1])
+            sent.cancel()
+            await sent
+            cache.extend(extent, [1])
+
+
+async def test_tokens_computed_from_before_a_received_window_stay_out():
+    async with open_side(WINDOWED) as prefill, open_side(WINDOWED) as decode:
+        cache = PrefixCache(decode.pools[0])
+        with cache.reserve(prompt(104), salt=b"") as extent:
+            cache.commit(extent, await fetch(prefill, decode, "a", extent, Truth(WINDOWED, 104)))
+            cache.extend(extent, range(8))
+            with pytest.raises(ValueError, match="rows that never came"):
+                cache.commit_computed(extent, start=102, end=112)
+            cache.commit_computed(extent, start=103, end=112)
+            assert cache.match(extent.tokens, salt=b"") == 112
+
+
+async def test_a_spoilt_packed_block_never_sends_a_request_back_to_a_window_that_it_lacks():
+    spec = spec_with(Group("packed", "opaque", 16), Group("window", "window", 32))
+    async with open_side(spec) as prefill, open_side(spec, **corrupting(), chunk_bytes=1) as decode:
+        async with Engine(decode.pools[0]) as clean:
+            cache = PrefixCache(clean.pool)
+            extent = cache.reserve(prompt(104), salt=b"")
+            cache.commit(extent, await fetch(prefill, Side([clean]), "a", extent, Truth(spec, 104)))
+        cache.extend(extent, prompt(120)[104:])
+        verdict = await fetch(prefill, decode, "b", extent, Truth(spec, 120))
+        cache.commit(extent, verdict)
+        assert (verdict.verified_tokens, extent.valid_tokens) == (0, 0), (
+            "token 96 needs rows 64 to 72, which never came"
+        )
+        compute(cache, extent, Truth(spec, 120))
+        assert cache.match(prompt(120), salt=b"") == 112
+
+
+def test_state_is_cached_from_tensors_that_were_made_in_inference_mode():
+    truth = Truth(RECURRENT, 32)
+    with torch.inference_mode():
+        cache = PrefixCache(make_pool(RECURRENT, wrapped=True))
+        extent = cache.reserve(prompt(32), salt=b"")
+        truth.write(cache.pool, extent)
+    cache.commit_computed(extent, start=0, end=32)
+    assert truth.holds(cache.pool, cache.reserve(prompt(40), salt=b""), 32)
