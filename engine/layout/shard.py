@@ -26,9 +26,10 @@ class Shard:
         if self.tp_rank >= self.tp_size:
             raise ValueError(f"tp_rank {self.tp_rank} is outside tp_size {self.tp_size}")
         if self.layers is not None:
-            for layer in self.layers:
+            layers = list(self.layers)
+            for layer in layers:
                 require_int("a layer", layer, 0)
-            object.__setattr__(self, "layers", tuple(sorted(set(self.layers))))
+            object.__setattr__(self, "layers", tuple(sorted(set(layers))))
 
     def heads(self, buffer: Buffer) -> range:
         """This rank's heads of a buffer. Where ranks outnumber heads, neighbours hold the same one."""

@@ -136,3 +136,7 @@ def test_groups_may_alias_only_block_for_block():
 def test_a_sharded_pool_needs_its_group(shard, group):
     with pytest.raises(ValueError, match="no rank may admit a block alone"):
         Engine(KVPool.allocate(SPEC, 4, shard=shard), group=group)
+
+
+def test_a_shards_layers_may_come_from_an_iterator():
+    assert Shard(layers=iter([1, 0])) == Shard(layers=range(2))
