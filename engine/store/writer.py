@@ -86,12 +86,11 @@ def _first_held(group: Group, pool: KVPool, snapshot: Snapshot, tokens: int) -> 
     """The row from which a group's blocks can be trusted."""
     if group.kind != "window":
         return 0
-    block_rows, needed = pool.block_rows[group.name], group.rows(tokens).start
+    if group.name not in snapshot.held_from:  # a receive may have filled its blocks, and that brings only the window
+        return group.rows(tokens).start
+    block_rows = pool.block_rows[group.name]
     holes = np.flatnonzero(snapshot.tables[group.name][: -(-tokens // block_rows)] == HOLE)
-    first = (int(holes[-1]) + 1) * block_rows if len(holes) else 0
-    if needed < first + block_rows:  # a receive fills that block only from where the window starts
-        first = needed
-    return max(first, snapshot.held_from.get(group.name, 0))
+    return max((int(holes[-1]) + 1) * block_rows if len(holes) else 0, snapshot.held_from[group.name])
 
 
 def _write(path: Path, file: File, values: Bytes, digests: Digests) -> None:

@@ -101,8 +101,9 @@ async def test_every_kind_of_group(kind):
     await round_trip(spec_with(Group("only", *kind)), 101, 0, seed=kind[1])
 
 
-async def test_state_resumes_only_where_it_was_saved_and_a_window_wherever_its_rows_are(tmp_path):
-    for spec, expected in (RECURRENT, [0, 37, 37, 70, 70]), (WINDOWED, [32, 37, 64, 70, 70]):
+async def test_state_and_a_plain_extents_window_resume_where_they_were_saved(tmp_path):
+    expected = [0, 37, 37, 70, 70]
+    for spec in RECURRENT, WINDOWED:
         store = DiskStore(tmp_path, spec)
         async with open_side(spec) as side:
             await save(side, store, 37)
@@ -110,6 +111,16 @@ async def test_state_resumes_only_where_it_was_saved_and_a_window_wherever_its_r
             lengths = 36, 37, 69, 70, 200
             assert [match(store, length) for length in lengths] == expected
             assert [(await load(side, store, length)).verified_tokens for length in lengths] == expected
+
+
+async def test_window_rows_that_a_receive_never_wrote_are_not_saved(tmp_path):
+    store, truth = DiskStore(tmp_path, WINDOWED), Truth(WINDOWED, 100)
+    async with open_side(WINDOWED) as prefill, open_side(WINDOWED) as decode:
+        sends, extents = prefill.send("a", prefill.extents(prompt(100), truth)), decode.extents(prompt(100))
+        assert (await agreed(decode.receive("a", extents, prefill.address))).verified
+        await agreed(sends)
+        assert (await agreed(decode.send("save", extents, to=store))).verified
+        assert [(await load(prefill, store, length)).verified_tokens for length in (48, 96, 100)] == [0, 0, 100]
 
 
 async def test_a_window_with_holes_saves_and_loads_only_the_blocks_that_it_has(tmp_path):
