@@ -5,6 +5,7 @@ import functools
 import json
 import multiprocessing
 import re
+import shutil
 import subprocess
 import sys
 import threading
@@ -174,6 +175,19 @@ def test_the_text_tells_what_the_disk_gave_and_damage_costs_only_a_recompute(fol
     third = next(path for path in tmp_path.rglob("*.safetensors") if b'"tokens":"48"' in path.read_bytes())
     third.write_bytes(third.read_bytes()[:-4] + b"junk")
     assert re.search(r"loaded 32 tokens .* computed 37; saved 4.0 KiB", run())
+
+
+def test_other_weights_under_the_same_name_do_not_get_the_stored_kv(folder, threads, tmp_path, capsys):
+    copy, loaded = shutil.copytree(folder, tmp_path / "model"), []
+    for tuned in False, False, True:
+        if tuned:
+            llama = transformers.AutoModelForCausalLM.from_pretrained(folder)
+            llama.model.layers[0].self_attn.v_proj.weight.data.neg_()
+            llama.save_pretrained(copy)
+        options = ["--store", str(tmp_path / "kv"), "--prompt", "a ferry " * 5, "--max-new-tokens=4", "--json"]
+        assert main(["demo", "--model", str(copy), *options]) == 0
+        loaded.append(json.loads(capsys.readouterr().out)["requests"][0]["disk"]["loaded_tokens"])
+    assert loaded == [0, 32, 0]
 
 
 def test_recurrent_state_is_saved_before_the_last_token(folder, threads, tmp_path, capsys):

@@ -20,6 +20,10 @@ def test_every_subcommand_has_help_with_an_example(name, kvferry):
     [
         ("bench absent.json", "absent.json does not exist"),
         ("bench ~no-such-user/config.json", "names no user's home"),
+        ("replay ~no-such-user/trace.jsonl", "names no user's home"),
+        ("store stats ~no-such-user/kv", "names no user's home"),
+        ("demo --store ~no-such-user/kv", "names no user's home"),
+        ("demo --model ~no-such-user/model", "there is no folder"),
         ("bench --tokens 0", "not a positive whole number"),
         ("bench --tokens 99999999999999999999999", "too large"),
         ("bench --transport rdma", "not one of shm, tcp, nixl"),

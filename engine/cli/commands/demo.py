@@ -32,6 +32,7 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
     add("--transport", choices=["auto", "shm", "tcp"], default="auto", help="how the bytes travel (default: auto)")
     add(
         "--store",
+        type=arguments.path,
         metavar="PATH",
         help="keep prefill's KV in this folder (up to 1 GiB), so that the next run starts warm",
     )
@@ -51,5 +52,5 @@ def run(args: argparse.Namespace) -> int:
     from kvferry.engine.cli.demo.conductor import run_demo
     from kvferry.engine.cli.demo.script import Settings, script
 
-    settings = Settings(args.model, args.max_new_tokens, args.transport, fault, args.store)
+    settings = Settings(args.model, args.max_new_tokens, args.transport, fault, args.store and str(args.store))
     return run_demo(settings, script(args.prompt, faulty=fault is not None), as_json=args.json)

@@ -24,7 +24,12 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         epilog="example: kvferry replay conversation_trace.jsonl --limit 1000 --fault-rate 1%",
     )
     add, count = parser.add_argument, arguments.count
-    add("trace", metavar="TRACE", help="JSON lines with input_length and hash_ids, gzipped or not; - for stdin")
+    add(
+        "trace",
+        type=arguments.path,
+        metavar="TRACE",
+        help="JSON lines with input_length and hash_ids, gzipped or not; - for stdin",
+    )
     add("--limit", type=count, metavar="N", help="replay only the first N requests")
     add(
         "--fault-rate", type=rate, default=0.0, metavar="P", help="the share of chunks hit, as 0.01 or 1%% (default: 0)"
@@ -72,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f"--faults takes {', '.join(KINDS)}, not {unknown[0]!r}")
     if args.max_repairs < 0:
         raise UsageError(f"--max-repairs can't be {args.max_repairs}")
-    trace = read_trace(args.trace, args.block_tokens, args.limit)
+    trace = read_trace(str(args.trace), args.block_tokens, args.limit)
     blocks = trace.roomy_blocks if args.pool_tokens is None else args.pool_tokens // args.block_tokens
     if blocks < trace.longest_blocks:
         raise UsageError(

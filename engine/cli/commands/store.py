@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvferry.engine.cli import arguments
@@ -32,7 +33,7 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         (prune, "evict the least recently used entries, and remove what killed processes left"),
     ):
         action = parsers[run] = actions.add_parser(run.__name__, help=summary, description=f"{summary.capitalize()}.")
-        action.add_argument("path", metavar="PATH", help="the folder that was given to DiskStore")
+        action.add_argument("path", type=arguments.path, metavar="PATH", help="the folder that was given to DiskStore")
         arguments.add_json(action)
         action.set_defaults(run=run)
     parsers[check].add_argument("--repair", action="store_true", help="remove damaged files, and mend the index")
@@ -94,7 +95,7 @@ def prune(args: argparse.Namespace) -> int:
     return 0
 
 
-def _open(path: str) -> Folder:
+def _open(path: Path) -> Folder:
     """An existing store. A mistyped path must not become one."""
     from kvferry.engine.store.folder import Folder
 

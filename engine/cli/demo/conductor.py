@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -27,8 +28,10 @@ def run_demo(settings: Settings, requests: Sequence[Request], *, as_json: bool) 
 
             single = SingleProcess(settings.model)
             prompts = [single.encode(request.prompt, settings.max_new_tokens) for request in requests]
+            name = settings.model if settings.store is None else f"{settings.model}@{single.revision()}"
+            max_tokens = sum(len(tokens) + settings.max_new_tokens + _SLACK_TOKENS for tokens in prompts)
             for worker in prefill, decode:
-                worker.send(sum(len(tokens) + settings.max_new_tokens + _SLACK_TOKENS for tokens in prompts))
+                worker.send([name, max_tokens])
             run: dict[str, Any] = {"model": settings.model, "fault": settings.fault, "store": settings.store}
             run |= {**prefill.receive(), **decode.receive()}
         run |= {"prefill_pid": prefill.process.pid, "decode_pid": decode.process.pid}
@@ -65,7 +68,7 @@ def _serve(prefill: Worker, decode: Worker, id: str, tokens: list[int], fault_li
 
 def _locate(model: str) -> str:
     """A hub name as it is, or a folder that exists."""
-    path = Path(model).expanduser()
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 - pathlib raises for an unknown user
     if path.is_file():
         raise UsageError(f"{model} is a file: give --model the model's folder")
     if model and path.is_dir():

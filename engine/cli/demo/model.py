@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import sys
 from collections.abc import Iterator
@@ -40,6 +41,13 @@ class SingleProcess:
         self._model = load_model(name, download=True)
         with _explained(name, progress=True):
             self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+    def revision(self) -> str:
+        """A digest of the config and the weights, which a folder or a hub name may change from run to run."""
+        digest = hashlib.sha256(self._model.config.to_json_string().encode())
+        for weight in self._model.state_dict().values():
+            digest.update(weight.reshape(-1).view(torch.uint8).numpy())
+        return digest.hexdigest()[:16]
 
     def encode(self, prompt: str, max_new_tokens: int) -> list[int]:
         if self._tokenizer.chat_template:

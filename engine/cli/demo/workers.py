@@ -137,10 +137,10 @@ async def _side(link: Link, settings: Settings) -> AsyncIterator[Side]:
     from kvferry.transport.faults import FaultPlan
 
     logging.getLogger("kvferry").addHandler(logging.NullHandler())  # the report tells of each negative verdict
-    max_tokens = await link.next()  # sent once the model is downloaded
+    name, max_tokens = await link.next()  # sent once the model is downloaded
     model = load_model(settings.model, download=False)
     try:
-        paged = PagedModel.allocate(model, name=settings.model, max_tokens=max_tokens)
+        paged = PagedModel.allocate(model, name=name, max_tokens=max_tokens)
     except ValueError as error:
         raise UsageError(f"can't serve {settings.model}: {error}") from None
     faults = FaultPlan({settings.fault: 1.0}, seed=1) if settings.fault else None

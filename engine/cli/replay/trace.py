@@ -79,7 +79,7 @@ def read_trace(path: str, block_tokens: int, limit: int | None) -> Trace:
 
 def _lines(path: str, stack: ExitStack) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, with their numbers."""
-    raw: Any = sys.stdin.buffer if path == "-" else stack.enter_context(Path(path).expanduser().open("rb"))
+    raw: Any = sys.stdin.buffer if path == "-" else stack.enter_context(Path(path).open("rb"))  # noqa: SIM115
     if raw.peek(2).startswith(_GZIP_MAGIC):
         raw = stack.enter_context(gzip.open(raw))  # noqa: SIM115
     wide = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell's `>` writes
