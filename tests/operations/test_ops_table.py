@@ -172,6 +172,27 @@ def test_a_folder_without_links_is_refused_before_anything_is_timed(kvferry, sto
     assert not stopwatch.timed
 
 
+def test_the_users_own_files_in_the_folder_are_left_alone(kvferry, stopwatch):
+    (store := Path("timings/.kvferry-store")).mkdir(parents=True)
+    own = [store / "index", Path("timings/.kvferry-secret")]
+    for path in own:
+        path.write_text("mine")
+    kvferry(EARLIER)
+    assert [path.read_text() for path in own] == ["mine", "mine"]
+
+
+@pytest.mark.parametrize("kind", ["file", "folder", "link"])
+def test_a_folder_with_the_users_own_current_is_refused(kind, kvferry, stopwatch):
+    (current := Path("timings/.current")).parent.mkdir()
+    if kind == "link":
+        current.symlink_to("release-7")
+    elif kind == "folder":
+        current.mkdir()
+    (own := current / "notes" if kind == "folder" else current).write_text("mine")
+    assert "timings/.current is not" in kvferry(EARLIER, status=2).err
+    assert own.read_text() == "mine"
+
+
 def test_one_collect_writes_to_a_folder_at_a_time(kvferry, stopwatch):
     with sole_writer(Path("timings")):
         assert "another `kvferry collect` is writing" in kvferry(EARLIER, status=2).err

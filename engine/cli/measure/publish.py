@@ -7,16 +7,17 @@ from __future__ import annotations
 
 import fcntl
 import os
+import re
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from kvferry.engine.cli.errors import CommandError, UsageError
 
 _CURRENT = ".current"
-_OWN = ".kvferry-"
+_OWN = re.compile(r"\.kvferry-[0-9a-f]{12}")
 
 
 @contextmanager
@@ -39,18 +40,27 @@ def sole_writer(folder: Path) -> Iterator[None]:
 def publish(folder: Path, files: Mapping[str, bytes]) -> None:
     """For the `sole_writer` only."""
     current = folder / _CURRENT
+    if not _replaceable(current, files):
+        raise UsageError(f"{current} is not `kvferry collect`'s, which needs that name: give --out another folder")
     linked = [(folder / name).is_symlink() and (folder / name).readlink() == Path(_CURRENT, name) for name in files]
     if not all(linked) or not current.is_symlink():
         _adopt(folder, list(files))
     edition = _turn(folder, files)
-    for leftover in folder.glob(f"{_OWN}*"):
-        if leftover != edition:
+    for leftover in list(folder.iterdir()):
+        if leftover != edition and _OWN.fullmatch(leftover.name):
             _remove(leftover)
 
 
 def orphaned(folder: Path, name: str) -> bool:
     """Whether a published file was copied or moved here without what it links to."""
     return (folder / name).is_symlink() and not (folder / name).exists() and not (folder / _CURRENT).exists()
+
+
+def _replaceable(current: Path, names: Iterable[str]) -> bool:
+    """Whether it is absent, our link, or the folder that a copy made of that link."""
+    if current.is_symlink():
+        return bool(_OWN.fullmatch(current.readlink().name))
+    return {path.name for path in current.iterdir()} <= set(names) if current.is_dir() else not current.exists()
 
 
 def _adopt(folder: Path, names: list[str]) -> None:
@@ -77,7 +87,7 @@ def _turn(folder: Path, files: Mapping[str, bytes]) -> Path:
 
 
 def _fresh(folder: Path) -> Path:
-    return folder / f"{_OWN}{secrets.token_hex(6)}"
+    return folder / f".kvferry-{secrets.token_hex(6)}"
 
 
 def _link(path: Path, target: Path) -> None:
