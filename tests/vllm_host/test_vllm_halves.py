@@ -3,6 +3,7 @@
 import logging
 import shutil
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from vllm_standins import ASK, BLOCK, HEADS, WIDTH, Instance, Request, settings
@@ -262,6 +263,14 @@ def test_a_prefix_that_vanishes_after_its_match_is_tried_once(start, store):
     instance.wait(request)
     assert instance.bad_blocks >= set(request.blocks[0][:6])
     assert instance.schedule(request) == 0
+
+
+def test_damaged_files_are_counted(start, store):
+    instance, request = saved(start, store), Request(100)
+    next(Path(store["store_path"]).rglob("*.safetensors")).write_bytes(b"junk")
+    assert instance.admit(request) == 96
+    instance.wait(request)
+    assert instance.samples["files_damaged",] == 1
 
 
 def test_the_store_is_left_when_the_weights_may_have_changed(start, store, caplog):

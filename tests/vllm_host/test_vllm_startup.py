@@ -76,6 +76,7 @@ def test_each_worker_has_two_ports_of_its_own():
     [
         (cache_spec("MambaSpec"), {}, "is a MambaSpec"),
         (cache_spec(kv_quant_mode=Object(name="NVFP4")), {}, "quantized as NVFP4"),
+        (cache_spec(non_causal=True), {}, "attends to later tokens"),
         (cache_spec(tokens_per_state=4), {}, "one entry for each token"),
         (cache_spec(num_heads=8), {}, "one entry for each token"),
         (cache_spec(), {"backend": "ROCM_ATTN"}, "back end ROCM_ATTN"),
@@ -128,7 +129,8 @@ def test_mla_has_one_head_on_any_number_of_ranks():
 
 def model_config(model, **fields):
     known = {"model_weights": "", "revision": None, "dtype": torch.bfloat16, "quantization": None, "hf_overrides": {}}
-    return Object(model=str(model), **known | {"hf_text_config": Object()} | fields)
+    known |= {"hf_text_config": Object(), "quantization_config": None, "multimodal_config": None}
+    return Object(model=str(model), **known | fields)
 
 
 def test_weights_in_a_folder_are_named_by_their_content(tmp_path):
@@ -155,6 +157,8 @@ def test_flags_that_change_the_kv_are_told_apart():
         {},
         {"dtype": torch.float16},
         {"quantization": "fp8"},
+        {"quantization": "fp8", "quantization_config": Object(ignore=["layers.0"])},
+        {"multimodal_config": Object(mm_processor_kwargs={"do_normalize": False})},
         {"hf_overrides": {"a": 1}},
         {"hf_text_config": rope},
     )

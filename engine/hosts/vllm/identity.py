@@ -36,9 +36,12 @@ def numerics_of(model_config: Any) -> str:
     """The flags that make the same weights give other KV."""
     overrides = model_config.hf_overrides
     rope = getattr(model_config.hf_text_config, "rope_parameters", None)
+    media = getattr(model_config.multimodal_config, "mm_processor_kwargs", None) or {}
     flags = {
         "dtype": model_config.dtype,
         "quantization": model_config.quantization,
+        "quantization_config": model_config.quantization_config,
+        "media": {name: value for name, value in media.items() if name != "device"},
         "rope": rope,
         "overrides": getattr(overrides, "__qualname__", overrides),
         # LongRoPE chooses between two sets of factors by the length that the server allows.

@@ -72,6 +72,8 @@ def read_pages(config: Any, cache_config: Any, tensors: Mapping[str, torch.Tenso
 def _check_spec(spec: Any) -> None:
     if (kind := type(spec).__name__) not in _SPECS:  # not isinstance: each subclass adds rules of its own
         raise ValueError(f"its cache is a {kind}, and the known ones are {', '.join(_SPECS)}")
+    if getattr(spec, "non_causal", False):  # vLLM turns its own prefix cache off, but would still take the store's hits
+        raise ValueError("it attends to later tokens, so a prefix's KV differs from prompt to prompt")
     if spec.kv_quant_mode.name not in _QUANTIZATIONS:
         raise ValueError(f"its cache is quantized as {spec.kv_quant_mode.name}")
     if spec.tokens_per_state != 1 or spec.num_heads != spec.num_kv_heads:

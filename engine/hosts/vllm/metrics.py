@@ -27,11 +27,12 @@ METRICS = {
     "faults_injected": Metric("counter", "Faults injected by the `faults` setting."),
     "frames_dropped": Metric("counter", "Malformed or unexpected frames."),
     "connections_refused": Metric("counter", "Connections that were turned away."),
+    "files_damaged": Metric("counter", "Files of the store that were found missing or damaged."),
     "broken": Metric("gauge", "1 once the instance has lost a rank, after which every transfer fails."),
 }
 
 _PER_GROUP = "tokens_admitted", "tokens_refused"
-_PER_RANK = "faults_injected", "frames_dropped", "connections_refused"
+_PER_RANK = "faults_injected", "frames_dropped", "connections_refused", "files_damaged"
 _WAITING = "queued", "offered"
 
 Sample = tuple[str, tuple[str, ...], float]
