@@ -36,6 +36,7 @@ class PagedModel:
         if difference := needed.difference(spec):
             raise ValueError("the pool does not fit: {} is {!r} in the model, and {!r} in the pool".format(*difference))
         self._bridge = CacheBridge(model.config, self.pool)
+        self._longest_tokens = _steady_rope_tokens(model.config.get_text_config(decoder=True))
         paged = (group for group in spec.groups if group.kind != "state")
         self._boundary_tokens = math.lcm(*(self.pool.block_rows[group.name] for group in paged))
 
@@ -92,9 +93,26 @@ class PagedModel:
         return self._bridge.read(extent, extent.valid_tokens)
 
     def _run(self, extent: Extent, start: int, end: int) -> tuple[torch.Tensor, DynamicCache]:
+        if end > self._longest_tokens:
+            raise ValueError(
+                f"beyond {self._longest_tokens} tokens this model's RoPE gives every token other keys, "
+                "so cached blocks would be wrong"
+            )
         past = self._bridge.read(extent, start, keep_new_rows=True)
         tokens = torch.tensor([extent.tokens[start:end]], device=self.model.device)
         positions = torch.arange(start, end, device=self.model.device)[None]  # not every model asks the cache
         with torch.no_grad():
             output = self.model(input_ids=tokens, position_ids=positions, cache=past, use_cache=True, logits_to_keep=1)
         return output.logits[0, -1], past
+
+
+def _steady_rope_tokens(config: Any) -> float:
+    """transformers picks the frequencies of LongRoPE and dynamic RoPE by the last position of a call."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    longest = math.inf
+    for rope in parameters, *(each for each in parameters.values() if isinstance(each, dict)):  # by type of layer
+        if rope.get("rope_type") == "longrope":
+            longest = min(longest, rope["original_max_position_embeddings"])
+        elif rope.get("rope_type") == "dynamic":
+            longest = min(longest, config.max_position_embeddings)
+    return longest

@@ -17,6 +17,7 @@ from kvferry.engine import CacheSpec, Extent, KVPool, PrefixCache, Shard
 from kvferry.engine.hosts.transformers import PagedModel
 
 ONE_OF_EACH = ["llama", "deepseek_v3", "gemma2", "qwen3_5_text"]
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 6, "long_factor": [4.0] * 6}
 
 
 def paged_model(model, **options):
@@ -128,6 +129,26 @@ def test_bfloat16_models_run(model_type):
         paged.prefill(extent)
         seen = paged.decode(extent, tokens[-1])
     torch.testing.assert_close(seen, logits_in_place(model, tokens)[-1], atol=0.02, rtol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [
+        ("phi3", {"original_max_position_embeddings": 16, "rope_parameters": LONGROPE}),
+        ("llama", {"max_position_embeddings": 16, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}),
+    ],
+)
+def test_a_rope_that_changes_with_the_length_runs_only_up_to_that_change(model_type, changes):
+    model, tokens = build(model_type, **changes), prompt(17)
+    expected = logits_in_place(model, tokens[:16])
+    with pytest.raises(AssertionError):  # so the blocks of the shorter prompt would be wrong for the longer
+        assert_same_logits(logits_in_place(model, tokens)[:16], expected)
+    paged = paged_model(model)
+    with paged.cache.reserve(tokens[:15], salt=b"") as extent:
+        paged.prefill(extent)
+        assert_same_logits(paged.decode(extent, tokens[15]), expected[15])
+    with paged.cache.reserve(tokens, salt=b"") as extent, pytest.raises(ValueError, match="beyond 16 tokens"):
+        paged.prefill(extent)
 
 
 def test_mistakes_are_named():
