@@ -6,12 +6,10 @@ import argparse
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvferry.engine.cli import arguments
 from kvferry.engine.cli.arguments import Parallel
-from kvferry.engine.cli.errors import UsageError
 from kvferry.engine.cli.output import format_bytes, format_table, print_json
 
 if TYPE_CHECKING:
@@ -39,33 +37,18 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    try:
-        spec, layers = _load(args.config, args.dtype, args.kv_dtype)
-    except (ValueError, OSError) as error:
-        raise UsageError(str(error)) from None
-    report = _report(spec, args.tokens, args.prefill.shards(layers), args.decode.shards(layers))
-    report = {"model": spec.model, "layers": layers, "prefill": args.prefill._asdict(), **report}
+    from kvferry.engine.cli.measure.models import from_file
+
+    model = from_file(args.config, args.dtype, args.kv_dtype)
+    name, layers = str(model.config.get("model_type") or model.name), model.layers
+    report = _report(model.spec, args.tokens, args.prefill.shards(layers), args.decode.shards(layers))
+    report = {"model": name, "layers": layers, "prefill": args.prefill._asdict(), **report}
     report["decode"] = args.decode._asdict()
     if args.json:
         print_json(report)
     else:
         print(_text(report, args.prefill, args.decode))
     return 0
-
-
-def _load(path: Path, dtype: str | None, kv_dtype: str | None) -> tuple[CacheSpec, int]:
-    from kvferry.engine.layout.hf.fields import Fields
-    from kvferry.engine.layout.hf.reader import read_layout
-    from kvferry.engine.layout.spec import CacheSpec
-
-    data = Fields.load(path).values
-    if "buffers" in data and "groups" in data:
-        if dtype or kv_dtype:
-            raise UsageError("--dtype and --kv-dtype apply to a model's config: a saved spec gives each buffer's dtype")
-        spec = CacheSpec.from_dict(data)
-        return spec, spec.layers
-    layout = read_layout(data, dtype, kv_dtype)
-    return CacheSpec(str(data.get("model_type") or "model"), layout.buffers, layout.groups), layout.layers
 
 
 def _report(spec: CacheSpec, tokens: int, senders: Sequence[Shard], receivers: Sequence[Shard]) -> dict[str, Any]:
