@@ -130,7 +130,7 @@ class Snapshot:
     """An extent as it was when its transfer started.
 
     `checkpoint` is where recurrent state can be restored to once a receive has overwritten it.
-    `held_from` has, for window groups, the row before which the blocks hold nothing valid.
+    `held_from` has, for window groups, the row before which the blocks hold nothing valid. A plain extent has none.
     """
 
     spec: CacheSpec

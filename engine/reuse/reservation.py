@@ -92,7 +92,8 @@ class Reservation(Extent):
             raise ValueError("this extent was reserved in another pool than the engine's")
         if pool.spec.kinds & {"state", "opaque"}:
             self._require_settled()
-        return replace(super()._snapshot(pool), checkpoint=self._checkpoint.tokens, held_from=dict(self._held_from))
+        held_from = dict.fromkeys(self._tables, 0) | self._held_from
+        return replace(super()._snapshot(pool), checkpoint=self._checkpoint.tokens, held_from=held_from)
 
     def _offerable(self) -> int:
         return self.valid_tokens

@@ -123,6 +123,17 @@ async def test_window_rows_that_a_receive_never_wrote_are_not_saved(tmp_path):
         assert [(await load(prefill, store, length)).verified_tokens for length in (48, 96, 100)] == [0, 0, 100]
 
 
+async def test_a_reserved_extent_saves_every_window_that_it_holds(tmp_path):
+    store = DiskStore(tmp_path, WINDOWED)
+    async with open_side(WINDOWED) as side, open_side(WINDOWED) as other:
+        cache = PrefixCache(side.pools[0])
+        with cache.reserve(prompt(70), salt=b"") as extent:
+            Truth(WINDOWED, 70).write(cache.pool, extent)
+            cache.commit_computed(extent, start=0, end=70)
+            assert (await side.engines[0].send("save", extent, to=store)).verified
+        assert [(await load(other, store, length)).verified_tokens for length in (36, 69, 70)] == [32, 64, 70]
+
+
 async def test_a_window_with_holes_saves_and_loads_only_the_blocks_that_it_has(tmp_path):
     store, truth = DiskStore(tmp_path, WINDOWED), Truth(WINDOWED, 100)
     async with open_side(WINDOWED) as side:
