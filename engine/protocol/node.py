@@ -227,7 +227,8 @@ class Node:
         del self.transfers[key]
         self._used[key] = None
         if len(self._used) > limits.MAX_REMEMBERED:
-            self._used.popitem(last=False)
+            oldest, _ = self._used.popitem(last=False)
+            self.barrier.decisions.pop(oldest, None)  # or the id's next transfer would adopt it
 
     def _group_changed(self) -> None:
         self.serving.greet()

@@ -46,8 +46,6 @@ class Occupancy:
                 raise ValueError(
                     f"group {name!r} has a hole at block {position} of its table, which the transfer needs"
                 )
-            if not writing and rows.stop % block_rows:
-                touched = touched[:-1]  # the request may go on filling its last block
             listed.setdefault(space, []).extend(ids)
             used.setdefault(space, []).extend(touched)
         for space, ids in listed.items():

@@ -10,6 +10,7 @@ from oracle import Truth, photograph, same
 from support import RECURRENT, SPEC, WINDOWED, agreed, ferry, make_extent, make_pool, open_side, prompt, until
 
 from kvferry.engine import BlockingEngine, Engine, Extent, PrefixCache
+from kvferry.engine.protocol import limits
 
 pytestmark = pytest.mark.both_loops
 
@@ -157,11 +158,26 @@ async def test_a_callers_mistake_raises_and_costs_nothing(call, error, cause):
         assert (await ferry(prefill, decode, "a")).verified
 
 
+async def test_a_forgotten_id_does_not_inherit_its_old_verdict(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_REMEMBERED", 4)
+    async with open_side() as prefill, open_side(timeout_s=2) as decode:
+        # Decode's send of "late" is decided before "old" and ends after it, so the two orders differ.
+        [early] = prefill.receive("late", [None], decode.address)
+        early.cancel()
+        await until(lambda: decode.engines[0]._shell.node.barrier.decisions)
+        assert await ferry(prefill, decode, "old")
+        await agreed(decode.send("late", decode.extents(TOKENS)))
+        for name in "xyz":
+            assert await ferry(prefill, decode, name)
+        verdict = await agreed(decode.receive("old", decode.extents(prompt(100, seed=1)), prefill.address))
+        assert (verdict.verified, verdict.verified_tokens) == (False, 0)
+
+
 async def test_blocks_in_use_by_one_transfer_are_refused_to_another():
     async with open_side() as side:
         [engine], nobody = side.engines, side.address
         writing = engine.receive("w", Extent(TOKENS[:32], [1, 2], salt=b""), source=nobody)
-        engine.send("r", Extent(TOKENS[:32], [5, 6], salt=b""))
+        engine.send("r", Extent(TOKENS[:20], [5, 6], salt=b""))  # its last block is only partly filled
         with pytest.raises(ValueError, match="another receive is writing block 2"):
             engine.receive("x", Extent(TOKENS[:32], [3, 2], salt=b""), source=nobody)
         with pytest.raises(ValueError, match="another receive is writing block 1"):

@@ -151,6 +151,7 @@ def test_on_the_cpu_kernels(spec, sending, receiving, length, valid, chunk_bytes
     uvloop.run(check(spec, sending, receiving, length, valid, chunk_bytes=chunk_bytes, readback=readback))
 
 
+@pytest.mark.interpreter
 @cases(6)
 @given(specs(), setups(), setups(), st.integers(1, 20), st.sampled_from([0, 5]), st.booleans())
 def test_on_the_triton_kernels(spec, sending, receiving, length, valid, readback):

@@ -58,6 +58,7 @@ async def test_the_receive_may_come_first():
         assert decode.holds(truth, extents)
 
 
+@pytest.mark.interpreter
 async def test_a_whole_transfer_on_the_triton_kernels():
     options = {"kernels": "triton", "timeout_s": 120}
     async with open_side(pool={"wrapped": True}, **options) as prefill, open_side(tp=2, **options) as decode:

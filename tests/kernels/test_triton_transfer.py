@@ -1,13 +1,12 @@
 """Whole transfers with `kernels="triton"` under the interpreter, against the CPU kernels on the other side."""
 
-import os
 
 import pytest
 from support import BLOCK_BYTES, ferry, open_side
 
 from kvferry.transport.faults import FaultPlan
 
-pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="this process compiles for its GPU")
+pytestmark = pytest.mark.interpreter
 
 
 @pytest.mark.parametrize(("sender", "receiver"), [("triton", "cpu"), ("cpu", "triton")])

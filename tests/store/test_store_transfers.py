@@ -329,7 +329,7 @@ async def test_mistakes_raise(tmp_path):
         store.match([1], salt="tenant")
     async with Engine(make_pool()) as engine:
         extent = make_extent(engine.pool, prompt(16))
-        with pytest.raises(TypeError, match="expected a DiskStore"):
+        with pytest.raises(TypeError, match="takes a DiskStore"):
             engine.send("a", extent, to=str(tmp_path))
         with pytest.raises(ValueError, match="neither `ready` nor `meta`"):
             engine.send("a", extent, to=store, meta=1)
