@@ -14,7 +14,7 @@ from numba import njit, types
 from numba.core.caching import FunctionCache
 
 from kvferry.kernels import cpu_intrinsics, cpu_loops, cpu_prefetch, formula
-from kvferry.kernels.cpu_loops import DIGEST, READBACK, STORE, STREAM
+from kvferry.kernels.cpu_loops import DIGEST, READBACK, STREAM
 from kvferry.kernels.table import Column, Digests, Pages, Rows, check
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class CpuKernels:
 
     def gather(self, source: Pages, target: Pages, rows: Rows) -> Digests:
         check(rows, source, target)
-        return self._run(STORE, source, target, rows)
+        return self._run(STREAM, source, target, rows)
 
     def scatter(self, source: Pages, target: Pages, rows: Rows, *, readback: bool) -> Digests:
         check(rows, source, target)

@@ -23,7 +23,7 @@ class Order:
     def wire(self) -> tuple[Span, ...]:
         return tuple(Span(ledger.route.wire, rows.start, rows.stop, ledger.cell) for ledger, rows in self.spans)
 
-    def place(self, result: Result, slot_bytes: int) -> tuple[Ledger, Rows] | None:
+    def place(self, result: Result, most_bytes: int) -> tuple[Ledger, Rows] | None:
         """Count a result, and say where it goes. None unless it attests exactly some rows that were asked for."""
         self.attested_bytes += result.size_bytes
         if result.span < len(self.spans):
@@ -31,7 +31,7 @@ class Order:
             rows = Rows(result.start, result.stop, ledger.cell)
             if (
                 wanted.start <= rows.start < rows.stop <= wanted.stop
-                and result.size_bytes == (rows.stop - rows.start) * ledger.route.row_bytes <= slot_bytes
+                and result.size_bytes == (rows.stop - rows.start) * ledger.route.row_bytes <= most_bytes
                 and len(result.digests) == 8 * rows.cells * len(ledger.route.lanes)
                 and self.attested_bytes <= 2 * self.expected_bytes  # a flood must not queue copies without end
             ):

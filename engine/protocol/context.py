@@ -34,6 +34,7 @@ class Config:
     lease_s: float
     max_repairs: int
     chunk_bytes: int = limits.CHUNK_BYTES
+    direct_chunk_bytes: int = 0  # what chunks from a mapped pool may grow to
     access: bytes = b""
 
     @cached_property
@@ -48,6 +49,10 @@ class Config:
     @cached_property
     def slot_bytes(self) -> int:
         return slot_bytes(self.spec, self.chunk_bytes)
+
+    def most_bytes(self, direct: bool) -> int:
+        """How large this side lets a chunk grow."""
+        return max(self.chunk_bytes, self.direct_chunk_bytes) if direct else self.chunk_bytes
 
     def parse_spec(self, wire: bytes) -> CacheSpec:
         """A peer's spec. Raises ValueError for anything else."""

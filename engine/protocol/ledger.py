@@ -18,6 +18,7 @@ from kvferry.engine.verdict import Evidence, Reason
 from kvferry.kernels.table import Digests, Rows
 
 _MAX_CELLS = 256
+_ONCE = np.int32(1).tobytes()
 
 
 def cell_tokens(spec: CacheSpec) -> int:
@@ -64,7 +65,7 @@ class Ledger:
         self._expected[cells] = self._seen[cells] = 0
 
     def covered(self) -> bool:
-        return bool((self._writes == 1).all())
+        return self._writes.tobytes() == _ONCE * len(self.rows)
 
     def clean(self) -> bool:
         """Whether every row was written exactly once, with the bytes that the sender attested."""

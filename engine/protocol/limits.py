@@ -17,6 +17,9 @@ MAX_EVIDENCE = 8
 MAX_DETAIL_CHARS = 1000
 
 CHUNK_BYTES = 8 << 20
+DIRECT_CHUNK_BYTES = 64 << 20
+"""A chunk costs each side about 0.25 ms besides its copy. Those that need no staging grow to this, to spread that."""
+
 WINDOW_CHUNKS = 3.5
 """Unacknowledged bytes on one link. The half lets a small request pass a large one that has filled the rest."""
 

@@ -32,7 +32,8 @@ class _Stream:
     routes: list[Route]
     cursors: dict[int, int]  # the next row of each unfinished span
     copies: int = 0
-    size_bytes: int = 0
+    begun_bytes: int = 0
+    size_bytes: int = 0  # attested
     queued: bool = False
 
     @property
@@ -139,7 +140,9 @@ class Outflow:
         return False
 
     def _next_chunk(self, stream: _Stream) -> tuple[int, Rows] | None:
-        size = min(self._config.chunk_bytes, stream.fetch.chunk_bytes)
+        # Growing by a quarter at a time, the digest of the next chunk never keeps the receiver waiting.
+        size = max(self._config.chunk_bytes, stream.begun_bytes // 4)
+        size = min(size, self._config.most_bytes(stream.fetch.direct), stream.fetch.chunk_bytes)
         if not stream.fetch.direct:  # chunks shrink with the room, so stalled peers never take the last of it
             size = min(size, self.staging.free_bytes // 4)
         for index, start in stream.cursors.items():
@@ -151,7 +154,7 @@ class Outflow:
     def _submit(self, stream: _Stream, index: int, rows: Rows) -> bool:
         route, offer, direct = stream.routes[index], stream.offer, stream.fetch.direct
         size, used = (rows.stop - rows.start) * route.row_bytes, self._used.get(stream.client, 0)
-        window = limits.WINDOW_CHUNKS * self._config.chunk_bytes
+        window = limits.WINDOW_CHUNKS * self._config.most_bytes(direct)
         if used and used + size > (window if direct else min(window, self.staging.free_bytes)):
             return False
         offset = None if direct else self.staging.take(size)
@@ -164,6 +167,7 @@ class Outflow:
         stream.cursors[index] = rows.stop
         if rows.stop == stream.fetch.spans[index].stop:
             del stream.cursors[index]
+        stream.begun_bytes += size
         stream.copies += 1
         offer.copies += 1
         name = route.group.name

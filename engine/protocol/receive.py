@@ -109,7 +109,7 @@ class Receive(Transfer):
         for rank, order in orders.items():
             link = self.source.links[rank]
             direct = self.source.direct.get(link, False)
-            self.context.send(link, Fetch(*head, direct, self.config.chunk_bytes, order.wire()))
+            self.context.send(link, Fetch(*head, direct, self.config.most_bytes(direct), order.wire()))
 
     def _order(self, rank: int, attempt: int) -> Order | None:
         """The open order that a frame belongs to. An older attempt's frames belong to none."""
@@ -121,7 +121,8 @@ class Receive(Transfer):
 
     def on_result(self, link: int, rank: int, result: Result) -> None:
         order = self._order(rank, result.attempt)
-        place = None if order is None else order.place(result, self.config.slot_bytes)
+        most_bytes = max(self.config.slot_bytes, self.config.most_bytes(self.source.direct.get(link, False)))
+        place = None if order is None else order.place(result, most_bytes)
         if place is None:
             self.context.send(link, Ack(result.ticket))
             return

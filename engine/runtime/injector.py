@@ -15,9 +15,7 @@ from kvferry.transport.faults import FaultPlan
 
 
 class Injector:
-    def __init__(
-        self, plan: FaultPlan, slot_bytes: int, send: Callable[[int, Message], None], cut: Callable[[int, str], None]
-    ) -> None:
+    def __init__(self, plan: FaultPlan, send: Callable[[int, Message], None], cut: Callable[[int, str], None]) -> None:
         self.plan = plan
         self.count = 0
         self._send = send
@@ -25,9 +23,7 @@ class Injector:
         self._last: Result | None = None
         self._owed: tuple[str, int] | None = None  # the attempt whose skipped chunk had none before it to duplicate
         self._marked: dict[tuple[int, int], str] = {}
-        # Never one of a request's chunks, so that stale bytes are wrong bytes.
-        self._buffer = np.frombuffer(bytearray(np.random.default_rng(0).bytes(slot_bytes)), dtype=np.uint8)
-        self._region = Region(torch.from_numpy(self._buffer))
+        self._region = _noise(1)
 
     def filter(self, link: int, messages: Iterable[Message]) -> Iterator[Message]:
         """The messages as they arrive after the faults that act on frames."""
@@ -62,5 +58,12 @@ class Injector:
 
     def damage(self, kind: str, chunk: Bytes) -> Staged:
         """Use the result before the next call."""
-        self.plan.deliver(kind, chunk, self._buffer[: len(chunk)])
+        if len(self._region.tensor) < len(chunk):
+            self._region = _noise(1 << len(chunk).bit_length())
+        self.plan.deliver(kind, chunk, self._region.tensor.numpy()[: len(chunk)])
         return Staged(self._region, 0)
+
+
+def _noise(size_bytes: int) -> Region:
+    """Never one of a request's chunks, so that stale bytes are wrong bytes."""
+    return Region(torch.from_numpy(np.random.default_rng(0).integers(256, size=size_bytes, dtype=np.uint8)))

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from typing import NamedTuple
 
-import numpy as np
-
 from kvferry.engine.extent import HOLE, Snapshot, blocks_of
 from kvferry.engine.layout.pool import KVPool
 
@@ -22,7 +20,7 @@ class Occupancy:
     def __init__(self, pool: KVPool) -> None:
         self._pool = pool
         self._written: dict[str, set[int]] = {space: set() for space in pool.block_spaces.values()}
-        self._readers = {space: np.zeros(max(pool.block_counts.values()), dtype=np.int32) for space in self._written}
+        self._readers: dict[str, Counter[int]] = {space: Counter() for space in self._written}
 
     def check(self, snapshot: Snapshot, tokens: int, *, writing: bool) -> Use:
         """The blocks that a transfer of the first `tokens` would use. Raises ValueError if it may not."""
@@ -55,8 +53,8 @@ class Occupancy:
                 raise ValueError(f"block id {repeated} is repeated in the extent")
             if clash := self._written[space].intersection(distinct if writing else used[space]):
                 raise ValueError(f"another receive is writing block {min(clash)}")
-            if writing and (readers := self._readers[space][used[space]]).any():
-                raise ValueError(f"a send is still reading block {used[space][readers.argmax()]}")
+            if writing and (clash := self._readers[space].keys() & used[space]):
+                raise ValueError(f"a send is still reading block {min(clash)}")
         return Use(used, writing)
 
     def enter(self, use: Use) -> None:
@@ -64,11 +62,14 @@ class Occupancy:
             if use.writing:
                 self._written[space].update(ids)
             else:
-                self._readers[space][ids] += 1
+                self._readers[space].update(ids)
 
     def leave(self, use: Use) -> None:
         for space, ids in use.blocks.items():
             if use.writing:
                 self._written[space].difference_update(ids)
             else:
-                self._readers[space][ids] -= 1
+                readers = self._readers[space]
+                for block in ids:
+                    if (left := readers.pop(block) - 1) > 0:
+                        readers[block] = left

@@ -9,7 +9,6 @@ from typing import Literal, NamedTuple, TypedDict, get_args
 
 from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.layout.spec import require_int
-from kvferry.engine.protocol.limits import CHUNK_BYTES
 from kvferry.engine.runtime.group import RankGroup
 from kvferry.transport.address import Address, Tcp, parse, private_ipc
 from kvferry.transport.faults import FaultPlan
@@ -32,7 +31,7 @@ class Keywords(TypedDict, total=False):
     timeout_s: float
     lease_s: float | None
     max_repairs: int
-    chunk_bytes: int
+    chunk_bytes: int | None
     secret: str | bytes | None
     insecure: bool
     faults: FaultPlan | None
@@ -50,7 +49,7 @@ class Options:
     timeout_s: float = 30.0
     lease_s: float | None = None
     max_repairs: int = 2
-    chunk_bytes: int = CHUNK_BYTES
+    chunk_bytes: int | None = None
     secret: str | bytes | None = field(default=None, repr=False)
     insecure: bool = False
     faults: FaultPlan | None = None
@@ -69,7 +68,8 @@ class Options:
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")
         require_int("max_repairs", self.max_repairs, 0)
-        require_int("chunk_bytes", self.chunk_bytes)
+        if self.chunk_bytes is not None:
+            require_int("chunk_bytes", self.chunk_bytes)
         require_int("data_port", self.data_port, 0)
         if self.data_port > 65535:
             raise ValueError(f"data_port must be at most 65535, not {self.data_port}")

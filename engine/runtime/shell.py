@@ -15,6 +15,7 @@ from typing import Any, Protocol
 from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.protocol import actions as a
 from kvferry.engine.protocol.context import Config, slot_bytes
+from kvferry.engine.protocol.limits import CHUNK_BYTES, DIRECT_CHUNK_BYTES
 from kvferry.engine.protocol.messages import TAGS, WIRE_VERSION, Key, Message
 from kvferry.engine.protocol.node import Node
 from kvferry.engine.runtime import device as devices
@@ -82,7 +83,8 @@ class Shell:
     async def open(self, stack: AsyncExitStack) -> None:
         """Allocate, compile and listen. Closing the stack undoes it."""
         pool, options, group = self.pool, self.options, self.options.group
-        slot = slot_bytes(pool.spec, options.chunk_bytes)
+        chunk_bytes = options.chunk_bytes or CHUNK_BYTES
+        slot = slot_bytes(pool.spec, chunk_bytes)
         where = await in_thread(options.locate)
         listener = Listener(where.control)
         stack.callback(listener.close)
@@ -106,7 +108,8 @@ class Shell:
             timeout_s=options.timeout_s,
             lease_s=options.offer_lease_s,
             max_repairs=options.max_repairs,
-            chunk_bytes=options.chunk_bytes,
+            chunk_bytes=chunk_bytes,
+            direct_chunk_bytes=options.chunk_bytes or DIRECT_CHUNK_BYTES,
             access=await self.planes.open(stack, listener.address, where.data, guarded=options.guarded),
         )
         self.address = group.leader if group and not group.leader.endswith((":0", ":*")) else config.address
@@ -114,7 +117,7 @@ class Shell:
         self.board: Switchboard[Message] = Switchboard(Codec(WIRE_VERSION, TAGS), self, listener, keys)
         stack.push_async_callback(self.board.close)
         if options.faults is not None:
-            self.injector = Injector(options.faults, slot, self._post, self.cut)
+            self.injector = Injector(options.faults, self._post, self.cut)
         copier = Copier(pool, self.kernels, self.device, readback=options.readback)
         worker = Worker(self.idle, short_cuts=self.kernels.name == "cpu" and self.device.bounce is None)
         stack.push_async_callback(worker.close)

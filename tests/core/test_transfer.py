@@ -3,8 +3,12 @@
 import asyncio
 
 import pytest
+import torch
 from oracle import Truth, photograph, same
 from support import BLOCK_BYTES, RECURRENT, SPEC, WINDOWED, agreed, ferry, open_side, prompt
+
+from kvferry.engine import CacheSpec
+from kvferry.transport.faults import FaultPlan
 
 pytestmark = pytest.mark.both_loops
 
@@ -64,3 +68,14 @@ async def test_a_whole_transfer_on_the_triton_kernels():
     async with open_side(pool={"wrapped": True}, **options) as prefill, open_side(tp=2, **options) as decode:
         assert (await ferry(prefill, decode, length=20)).verified
         assert decode.engines[0].stats()["kernels"] == "triton"
+
+
+@pytest.mark.parametrize(("chunk_bytes", "grows"), [(None, True), (8 << 20, False)])
+async def test_chunks_from_a_mapped_pool_grow_and_are_still_checked(chunk_bytes, grows):
+    spec = CacheSpec.attention("wide@1", layers=1, kv_heads=8, head_dim=4096, dtype=torch.bfloat16)
+    faults, options = FaultPlan({"flip_bit": 1.0}), {"chunk_bytes": chunk_bytes, "max_repairs": 0}
+    async with open_side(spec, **options) as prefill, open_side(spec, faults=faults, **options) as decode:
+        verdict = await ferry(prefill, decode, "faulty", length=768)  # 96 MiB
+        assert (verdict.reason, faults.injected["flip_bit"] < 12) == ("content", grows)
+        faults.limit = 0
+        assert (await ferry(prefill, decode, "clean", length=768)).verified_tokens == 768

@@ -1,6 +1,5 @@
 """Whole transfers with `kernels="triton"` under the interpreter, against the CPU kernels on the other side."""
 
-
 import pytest
 from support import BLOCK_BYTES, ferry, open_side
 

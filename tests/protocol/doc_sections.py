@@ -40,7 +40,7 @@ def limits_table():
         ("Finished ids that an engine remembers", f"{limits.MAX_REMEMBERED:,}", forgotten),
         ("A verdict's `evidence`", f"{limits.MAX_EVIDENCE} items", "The rest is left out."),
         ("A verdict's `detail`", f"{limits.MAX_DETAIL_CHARS:,} characters", "The rest is left out."),
-        ("Unacknowledged bytes on one link", f"{limits.WINDOW_CHUNKS} times `chunk_bytes`", "That link alone waits."),
+        ("Unacknowledged bytes on one link", f"{limits.WINDOW_CHUNKS} of the largest chunks", "That link alone waits."),
         ("A frame", f"{codec.MAX_FRAME_BYTES >> 20} MiB", "The connection is closed."),
         ("An array in a frame", f"{codec.MAX_ITEMS:,} items", bad_frame),
         ("A text in a frame", f"{codec.MAX_TEXT_CHARS:,} characters", bad_frame),

@@ -41,7 +41,7 @@ class Process:
         self._wake_s = None
         self.node = Node(config)
         if random() < 0.5:  # so small that requests compete for it
-            self.node.serving.outflow.staging = Arena(256 * (1 + int(8 * random())))
+            self.node.serving.outflow.staging = Arena(256 * (1 + int(8 * random())), first_byte=0)
         world.network.listen(config.address, self)
         self.post(0, self.node.fire_timers)
 

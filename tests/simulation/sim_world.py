@@ -48,6 +48,7 @@ class Side:
             lease_s=world.lease_s,
             max_repairs=world.max_repairs,
             chunk_bytes=world.chunk_bytes,
+            direct_chunk_bytes=2 * world.chunk_bytes,
         )
         self.processes[rank] = Process(world, self, config, pool)
 
