@@ -44,8 +44,13 @@ class CpuKernels:
         digests = np.zeros((rows.cells, len(source.table.lanes)), np.uint64)
         source_side = source.table.lanes, source.blocks, source.table.block_rows, source.first
         target_side = target.table.lanes, target.blocks, target.table.block_rows, target.first
-        self._walk(mode, *source_side, *target_side, *rows, digests)
+        walk = functools.partial(self._walk, mode, *source_side, *target_side, *rows, digests)
+        self._cover(walk, len(source.table.lanes), (rows.stop - rows.start) * source.table.row_bytes)
         return digests
+
+    def _cover(self, walk: Callable[[int, int], None], lanes: int, size_bytes: int) -> None:
+        """Walk each lane once."""
+        walk(0, lanes)
 
 
 @functools.cache
@@ -53,7 +58,7 @@ def _compile() -> Callable[..., None]:
     """Compile the loops for their one signature, or load them from numba's cache."""
     number = types.int64
     side = types.Array(number, 2, "C", readonly=True), types.Array(number, 1, "C", readonly=True), number, number
-    signature = types.void(number, *side, *side, number, number, number, types.uint64[:, ::1])
+    signature = types.void(number, *side, *side, number, number, number, types.uint64[:, ::1], number, number)
 
     # numba names a cache entry after the function, and notices changes only to that function's own file.
     sources = "".join(map(inspect.getsource, (cpu_intrinsics, cpu_prefetch, formula)))
@@ -66,7 +71,7 @@ def _compile() -> Callable[..., None]:
     walk.compile(signature)
     walk.disable_compile()
     nothing = np.zeros((0, len(Column)), np.int64), np.zeros(0, np.int64), 1, 0
-    walk(DIGEST, *nothing, *nothing, 0, 0, 1, np.zeros((0, 0), np.uint64))  # the first dispatch takes 8 ms
+    walk(DIGEST, *nothing, *nothing, 0, 0, 1, np.zeros((0, 0), np.uint64), 0, 0)  # the first dispatch takes 8 ms
     return cast(Callable[..., None], walk)
 
 

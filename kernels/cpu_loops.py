@@ -64,13 +64,14 @@ def walk(
     stop: int,
     cell: int,
     digests: Digests,
+    first_lane: int,
+    stop_lane: int,
 ) -> None:
-    """Add a checked call's rows to `digests`. The arguments are flat because numba unpacks those fastest."""
+    """Add some lanes of a checked call to `digests`. The arguments are flat because numba unpacks those fastest."""
     source = _Side(source_lanes, source_blocks, source_block_rows, source_first)
     target = _Side(target_lanes, target_blocks, target_block_rows, target_first)
-    lane_count, count = len(source_lanes), stop - start
-    most_rows = _PIECE_BYTES
-    for lane in range(lane_count):
+    count, most_rows = stop - start, _PIECE_BYTES
+    for lane in range(first_lane, stop_lane):
         one = _lane(source, lane)
         most_rows = min(most_rows, max(1, _PIECE_BYTES // (one.heads * one.items * one.item_bytes)))
 
@@ -82,9 +83,9 @@ def walk(
     while index < count:
         rows = min(most_rows, count - index, cell - (start + index) % cell, _room(source, index), _room(target, index))
         sums = digests[(start + index) // cell - start // cell]
-        for lane in range(lane_count):
+        for lane in range(first_lane, stop_lane):
             # Lanes come innermost, so the next piece nearly always has this one's shape.
-            next_lane, next_index = (lane + 1, index) if lane + 1 < lane_count else (0, index + rows)
+            next_lane, next_index = (lane + 1, index) if lane + 1 < stop_lane else (first_lane, index + rows)
             source_ahead = target_ahead = Ahead(0, 0, 0)
             if next_index < count:
                 shape = _shape(_lane(source, next_lane), rows)

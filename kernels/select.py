@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from contextlib import AbstractContextManager, closing
 from typing import TYPE_CHECKING
 
 from kvferry.kernels.table import Kernels
@@ -37,3 +38,10 @@ def load(name: str, device: torch.device) -> Kernels:
     from kvferry.kernels.cpu import CpuKernels
 
     return CpuKernels()
+
+
+def paired() -> AbstractContextManager[Kernels]:
+    """The CPU back end with a helper thread, which ends with the context."""
+    from kvferry.kernels.cpu_pair import PairedKernels
+
+    return closing(PairedKernels())

@@ -42,9 +42,10 @@ Origin: TypeAlias = Staged | Mapped
 class Copier:
     """Each call blocks until its work has completed on the device, and returns digests that are the caller's own."""
 
-    def __init__(self, pool: KVPool, kernels: Kernels, device: Device, *, readback: bool) -> None:
+    def __init__(self, pool: KVPool, kernels: Kernels, direct: Kernels, device: Device, *, readback: bool) -> None:
+        """`direct` is for the work that needs no staging."""
         self._pool = Mapped(pool.geometry)
-        self._kernels = kernels
+        self._kernels, self._direct = kernels, direct
         self.device = device
         self._readback = readback
         self._packed = lru_cache(_CACHED_TABLES)(_packed)
@@ -54,7 +55,7 @@ class Copier:
         self._packed.cache_clear()
 
     def digest(self, job: Job, after: Sequence[Any]) -> Digests:
-        return self._run(after, lambda: self._kernels.digest(self._pages(job), job.rows))
+        return self._run(after, lambda: self._direct.digest(self._pages(job), job.rows))
 
     def gather(self, job: Job, target: Staged, after: Sequence[Any]) -> Digests:
         def work() -> Digests:
@@ -68,14 +69,14 @@ class Copier:
 
     def scatter(self, job: Scatter, origin: Origin, after: Sequence[Any]) -> Digests:
         def work() -> Digests:
+            target = self._pages(job)
             if isinstance(origin, Mapped):
-                source = self._remote(job, origin)
-            else:
-                near = self._near(origin)
-                source = self._staged(job, near)
-                if near is not origin:
-                    _span(near, job).copy_(_span(origin, job), non_blocking=True)
-            return self._kernels.scatter(source, self._pages(job), job.rows, readback=self._readback)
+                return self._direct.scatter(self._remote(job, origin), target, job.rows, readback=self._readback)
+            near = self._near(origin)
+            source = self._staged(job, near)
+            if near is not origin:
+                _span(near, job).copy_(_span(origin, job), non_blocking=True)
+            return self._kernels.scatter(source, target, job.rows, readback=self._readback)
 
         return self._run(after, work)
 

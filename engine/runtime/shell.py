@@ -118,8 +118,11 @@ class Shell:
         stack.push_async_callback(self.board.close)
         if options.faults is not None:
             self.injector = Injector(options.faults, self._post, self.cut)
-        copier = Copier(pool, self.kernels, self.device, readback=options.readback)
-        worker = Worker(self.idle, short_cuts=self.kernels.name == "cpu" and self.device.bounce is None)
+        on_cpu = self.kernels.name == "cpu" and self.device.bounce is None
+        # Through staging, both sides' copies already run at once, and a second thread each measured 10% slower.
+        direct = stack.enter_context(select.paired()) if on_cpu else self.kernels
+        copier = Copier(pool, self.kernels, direct, self.device, readback=options.readback)
+        worker = Worker(self.idle, short_cuts=on_cpu)
         stack.push_async_callback(worker.close)
         self.mover = Mover(
             copier,

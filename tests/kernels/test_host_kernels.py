@@ -1,6 +1,7 @@
 """The numba and reference back ends against the oracle."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import kernel_cases as cases
@@ -11,7 +12,8 @@ from hypothesis import given, settings
 from kernel_cases import Case, Lane, Layout, Side
 from kernel_oracle import mix
 
-from kvferry.kernels.select import load
+from kvferry.kernels import cpu_pair
+from kvferry.kernels.select import load, paired
 from kvferry.kernels.table import Rows
 
 
@@ -38,6 +40,30 @@ def test_named_geometries(kernels, name):
 @given(case=cases.cases(most_rows=24, most_items=70))
 def test_any_geometry(kernels, case):
     cases.check_case(kernels, case)
+
+
+@pytest.mark.parametrize("name", cases.CASES)
+def test_two_threads_share_a_call(name, monkeypatch):
+    monkeypatch.setattr(cpu_pair, "LEAST_BYTES", 0)
+    monkeypatch.setattr(cpu_pair, "PART_BYTES", 64)
+    with paired() as kernels:
+        cases.check_case(kernels, cases.CASES[name])
+
+
+def test_a_shared_call_waits_for_its_helper():
+    helping, walked = threading.Event(), []
+
+    def walk(first, stop):
+        if threading.current_thread() is threading.main_thread():
+            assert helping.wait(30)
+        else:
+            helping.set()
+            time.sleep(0.1)
+        walked.extend(range(first, stop))
+
+    with paired() as kernels:
+        kernels._cover(walk, 5, cpu_pair.LEAST_BYTES)
+        assert sorted(walked) == [0, 1, 2, 3, 4]
 
 
 def test_every_width_up_to_three_lines(kernels):
