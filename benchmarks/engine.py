@@ -191,8 +191,9 @@ async def plan() -> dict[str, Any]:
                 engine = Engine(pool, group=RankGroup(shard.tp_rank, size, f"ipc://{folder}/{size}"))
                 engines.append(await stack.enter_async_context(engine))
         rank, source = sides[4][0], sides[8][0].address
-        rank.receive("connect", None, source=source)
+        connecting = rank.receive("connect", None, source=source)
         await asyncio.sleep(1)
+        connecting.cancel()
         for run in range(7):
             start_s = time.perf_counter()
             for route in plan_routes(spec, rank.pool.shard, [engine.pool.shard for engine in sides[8]]):

@@ -16,14 +16,14 @@ MAX_RANKS = 1024
 MAX_EVIDENCE = 8
 MAX_DETAIL_CHARS = 1000
 
-CHUNK_BYTES = 8 << 20
+CHUNK_BYTES = 16 << 20
 DIRECT_CHUNK_BYTES = 64 << 20
 """A chunk costs each side about 0.25 ms besides its copy. Those that need no staging grow to this, to spread that."""
 
 WINDOW_CHUNKS = 3.5
 """Unacknowledged bytes on one link. The half lets a small request pass a large one that has filled the rest."""
 
-STAGING_CHUNKS = 12
+STAGING_CHUNKS = 8
 
 BARRIER_GRACE_S = 0.25
 """How long after a voter's deadline rank 0 still waits for the other votes."""

@@ -48,7 +48,7 @@ class Cast:
 
 @pytest.fixture
 def small_staging(monkeypatch):
-    """Staging of 12 chunks, however small they are."""
+    """Staging of a few chunks, however small they are."""
     monkeypatch.setattr(context, "ROUTE_ROW_BYTES", 1)
 
 
