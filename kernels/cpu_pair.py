@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -14,6 +15,8 @@ LEAST_BYTES = 1 << 20
 
 PART_BYTES = 4 << 20
 """Both threads take parts until none is left, so a thread that loses its core delays the call by only one."""
+
+_give_way = ctypes.CDLL(None).sched_yield  # before Python 3.13, os.sched_yield keeps the GIL
 
 _Work: TypeAlias = "tuple[Callable[[int, int], None], list[tuple[int, int]], threading.Lock]"
 
@@ -60,3 +63,5 @@ def _take(walk: Callable[[int, int], None], parts: list[tuple[int, int]]) -> Non
         except IndexError:
             return
         walk(*part)
+        if len(parts) > 1:  # where cores are few, the host's loop would else wait out a whole time slice
+            _give_way()
