@@ -51,6 +51,8 @@ class Line:
 
     async def next(self) -> Any:
         """`receive`, with the loop free meanwhile."""
+        if self.waiting():
+            return self.receive()
         loop, ready = asyncio.get_running_loop(), asyncio.Event()
         loop.add_reader(self._socket.fileno(), ready.set)
         try:

@@ -13,7 +13,7 @@ from kvferry.kernels.cpu import CpuKernels
 LEAST_BYTES = 1 << 20
 """A smaller call is over before the helper has woken."""
 
-PART_BYTES = 4 << 20
+PART_BYTES = 2 << 20
 """Both threads take parts until none is left, so a thread that loses its core delays the call by only one."""
 
 _give_way = ctypes.CDLL(None).sched_yield  # before Python 3.13, os.sched_yield keeps the GIL
