@@ -2,6 +2,7 @@
 
 python examples/rank_veto.py
 
+The `kvferry` logger's warnings, one for each negative verdict, go to stderr.
 The ranks share this process for brevity. torchrun_ranks.py gives each its own.
 """
 

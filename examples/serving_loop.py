@@ -10,6 +10,7 @@ import asyncio
 import random
 import sys
 from contextlib import aclosing, suppress
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import uvloop
@@ -101,10 +102,12 @@ def main(argv: list[str] | None = None) -> int:
     add("--max-new-tokens", type=int, default=24)
     add("--stop", action="append", default=[], metavar="TEXT", help="a stop sequence, matched as tokens; repeatable")
     add("--pool-tokens", type=int, default=4096, help="the size of each worker's pool")
-    add("--fault-rate", type=float, default=0.0, help="the share of transferred chunks that get a fault")
-    add("--cancel-rate", type=float, default=0.0, help="the share of turns whose client is impatient")
+    add("--fault-rate", type=float, default=0.0, help="the share of transferred chunks that get a fault, from 0 to 1")
+    add("--cancel-rate", type=float, default=0.0, help="the share of turns whose client is impatient, from 0 to 1")
     add("--check", action="store_true", help="compare every answer with the model's own, in this process")
     options = parser.parse_args(argv)
+    if find_spec("transformers") is None:
+        parser.error("this example needs transformers: install kvferry's `demo` extra")
 
     from transformers import AutoTokenizer  # not at the top, since each worker imports this file again
 

@@ -33,6 +33,8 @@ def broadcast_text(text: str, source: int) -> str:
 
 
 def main() -> None:
+    if not dist.is_torchelastic_launched():
+        raise SystemExit("start this example with torchrun, as its first lines show")
     dist.init_process_group("gloo")
     half = dist.get_world_size() // 2
     if dist.get_world_size() not in (2, 4, 8, 16):

@@ -229,7 +229,7 @@ class Receive(Transfer):
         self._suspect = False
         if failed:
             reason = Reason.CONTENT if all(ledger.covered() for ledger in self._ledgers) else Reason.COVERAGE
-            self.failure = Outcome(0, reason, f"{len(failed)} ranges still failed after {self._repairs} repairs")
+            self.failure = Outcome(0, reason, f"failed ranges: {len(failed)}, repairs tried: {self._repairs}")
         self.move(Event.JUDGED)
         self.vote()
 

@@ -20,7 +20,7 @@ class DiskPeer:
 
     def __init__(self, shell: Shell, store: DiskStore, stack: AsyncExitStack) -> None:
         if not isinstance(store, DiskStore):
-            raise TypeError(f"`to` takes a DiskStore, and `source` one or an address, not a {type(store).__name__}")
+            raise TypeError(f"`to` takes a DiskStore, and `source` one or an address, not {type(store).__name__}")
         self.address = f"disk://{store.path}"
         if self.address in shell.node.sources.by_address:
             self.address += f"#{len(shell.local_peers)}"

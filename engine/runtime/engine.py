@@ -43,7 +43,7 @@ class Engine:
 
     def __init__(self, pool: KVPool, **options: Unpack[Keywords]) -> None:
         if not isinstance(pool, KVPool):
-            raise TypeError(f"an engine needs a KVPool, not a {type(pool).__name__}")
+            raise TypeError(f"an engine needs a KVPool, not {type(pool).__name__}")
         if unknown := sorted(set(options) - Keywords.__optional_keys__):
             raise TypeError(f"unknown options {unknown}; an engine takes {sorted(Keywords.__optional_keys__)}")
         self.pool = pool
@@ -183,7 +183,7 @@ class Engine:
 
     def _snapshot(self, extent: Extent) -> Snapshot:
         if not isinstance(extent, Extent):
-            raise TypeError(f"expected an Extent, not a {type(extent).__name__}")
+            raise TypeError(f"expected an Extent, not {type(extent).__name__}")
         return extent._snapshot(self.pool)
 
     def _disk(self, store: DiskStore) -> str:
@@ -310,7 +310,7 @@ class Engine:
 
 def _key(role: Role, transfer_id: str) -> Key:
     if not isinstance(transfer_id, str):
-        raise TypeError(f"an id is a string, not a {type(transfer_id).__name__}")
+        raise TypeError(f"an id is a string, not {type(transfer_id).__name__}")
     if not 0 < (size := len(transfer_id.encode())) <= MAX_ID_BYTES:
         raise ValueError(f"an id has 1 to {MAX_ID_BYTES} bytes, not {size}")
     return Key(role, transfer_id)

@@ -30,7 +30,7 @@ class DiskStore:
     def __init__(self, path: str | os.PathLike[str], spec: CacheSpec, *, max_bytes: int | None = None) -> None:
         """Create or open the folder. Raises ValueError for one of a newer format, and OSError if it can't be used."""
         if not isinstance(spec, CacheSpec):
-            raise TypeError(f"a store needs a CacheSpec, not a {type(spec).__name__}")
+            raise TypeError(f"a store needs a CacheSpec, not {type(spec).__name__}")
         if max_bytes is not None:
             require_int("max_bytes", max_bytes)
             max_bytes = min(max_bytes, 1 << 62)

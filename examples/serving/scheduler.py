@@ -37,9 +37,9 @@ class Scheduler:
                 try:
                     extent = self.cache.reserve(tokens, salt=salt)
                     break
-                except PoolExhausted:
+                except PoolExhausted as error:
                     if not self._holders:
-                        raise
+                        raise PoolExhausted(f"the pool is too small for {len(tokens)} tokens: {error}") from None
                 self.counts["waits"] += 1
                 self._released.clear()
                 await self._released.wait()

@@ -185,6 +185,7 @@ def test_a_bad_line_is_named_by_its_number(run, line, cause):
         (CLEAN, ("--faults", "gremlins"), "not 'gremlins'"),
         (CLEAN, ("--ranks", 17), "at most 16 ranks"),
         (CLEAN, ("--max-repairs", -1), "can't be -1"),
+        (CLEAN, ("--block-tokens", "1000000m"), "--block-tokens is at most 1,048,576"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 40 else "",
 )

@@ -83,7 +83,7 @@ def test_prune_evicts_the_oldest_and_keeps_the_cap(store, command):
     before, report = bytes_in(store.path), command("prune", "--max-bytes", "64KiB", "--json")
     assert 7 * BLOCK_BYTES - 2048 < report["bytes"] == bytes_in(store.path) == before - report["freed_bytes"] <= 65536
     assert match(store, 160) == 160 - 16 * report["evicted"] > 0
-    assert "0 remain" in command("prune", "--all")
+    assert "Left: 0 " in command("prune", "--all")
     assert (files(store.path), store.stats()["max_bytes"]) == ([], 1 << 20)
 
 

@@ -12,6 +12,7 @@ from kvferry.engine.cli.output import note, print_json
 
 SILENT_FAULTS = "skip,truncate,duplicate,skip_and_duplicate,misroute,flip_bit,stale"
 MAX_RANKS = 16  # they all run in this process
+MAX_BLOCK_TOKENS = 1 << 20
 
 
 def add_parser(subparsers: arguments.Subparsers) -> None:
@@ -77,6 +78,8 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f"--faults takes {', '.join(KINDS)}, not {unknown[0]!r}")
     if args.max_repairs < 0:
         raise UsageError(f"--max-repairs can't be {args.max_repairs}")
+    if args.block_tokens > MAX_BLOCK_TOKENS:
+        raise UsageError(f"--block-tokens is at most {MAX_BLOCK_TOKENS:,}, not {args.block_tokens:,}")
     trace = read_trace(str(args.trace), args.block_tokens, args.limit)
     blocks = trace.roomy_blocks if args.pool_tokens is None else args.pool_tokens // args.block_tokens
     if blocks < trace.longest_blocks:

@@ -90,8 +90,8 @@ def prune(args: argparse.Namespace) -> int:
         print_json({"evicted": evicted, "freed_bytes": freed, "entries": after["entries"], "bytes": after["bytes"]})
     else:
         hint = " The store has no cap: give --max-bytes or --all." if goal is None else ""
-        left = f"{after['entries']:,} remain ({format_bytes(after['bytes'])})"
-        print(f"Evicted {evicted:,} entries ({format_bytes(freed)}); {left}.{hint}")
+        left = f"{after['entries']:,} ({format_bytes(after['bytes'])})"
+        print(f"Entries evicted: {evicted:,} ({format_bytes(freed)}). Left: {left}.{hint}")
     return 0
 
 
