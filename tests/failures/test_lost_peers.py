@@ -124,7 +124,7 @@ async def test_5000_frames_for_a_frozen_sender_hold_up_nobody(cast, plane, recor
 async def test_frozen_receivers_leave_staging_for_the_others(cast, plane, small_staging, record_property):
     prefill, decode = await cast.here(**PLANES[plane]), await cast.here()
     stalled = []
-    for seed in range(5):  # each would take a window of 3.5 chunks, and staging has 12
+    for seed in range(3):  # each would take a window of 3.5 chunks, and staging has 8, which can't shrink here
         sent, received = await halfway(prefill, frozen := await cast.apart(), f"stalled-{seed}", seed)
         frozen.freeze()
         received.cancel()
@@ -135,7 +135,7 @@ async def test_frozen_receivers_leave_staging_for_the_others(cast, plane, small_
     began_s = time.monotonic()
     await soon(prefill.close())
     record_property("close_s", time.monotonic() - began_s)
-    assert [verdict.reason for verdict in await asyncio.gather(*stalled)] == ["cancelled"] * 5
+    assert [verdict.reason for verdict in await asyncio.gather(*stalled)] == ["cancelled"] * 3
     await asyncio.gather(prefill.audit(), decode.audit())
 
 

@@ -10,7 +10,6 @@ from party import PLANES, Script, aftermath, halfway, request, soon
 from support import BLOCK_BYTES, prompt, until
 
 from kvferry.engine import CacheSpec, PoolExhausted
-from kvferry.engine.protocol import limits
 from kvferry.engine.runtime import worker
 from kvferry.engine.runtime.copier import Copier
 from kvferry.transport.faults import FaultPlan
@@ -151,7 +150,7 @@ async def test_a_lease_that_ends_mid_read_gives_no_mixture(cast, plane):
 
 @pytest.mark.parametrize("plane", ["staged", "tcp"])
 async def test_1000_chunks_pass_through_the_same_staging_to_a_slow_reader(cast, plane, small_staging):
-    """Staging is 3 MiB, whatever the size of the request."""
+    """Staging is 2 MiB, whatever the size of the request."""
     spec = CacheSpec.attention(model="wide@1", layers=1, kv_heads=16, head_dim=128, dtype=torch.bfloat16)
     options = {"spec": spec, "chunk_bytes": 128 << 10}
     assert 16 * spec.bytes_per_token == options["chunk_bytes"]
@@ -162,14 +161,13 @@ async def test_1000_chunks_pass_through_the_same_staging_to_a_slow_reader(cast, 
     (small, _), staging = prefill.holdings(), prefill.stats()["staging_bytes"]
     for _ in range(4):
         assert (await request(prefill, decode, length=4000)).verified
-    assert prefill.stats()["staging_bytes"] == decode.stats()["staging_bytes"] == staging == 3 << 20
+    assert prefill.stats()["staging_bytes"] == decode.stats()["staging_bytes"] == staging == 2 << 20
     assert prefill.holdings()[0].shared_bytes <= small.shared_bytes
     await aftermath(prefill, decode)
 
 
 @pytest.mark.parametrize("plane", ["staged", "tcp"])
-async def test_requests_that_together_or_alone_outgrow_staging_all_finish(cast, plane, small_staging, monkeypatch):
-    monkeypatch.setattr(limits, "STAGING_CHUNKS", 8)
+async def test_requests_that_together_or_alone_outgrow_staging_all_finish(cast, plane, small_staging):
     prefill, decodes = await cast.here(**PLANES[plane]), [await cast.here() for _ in range(4)]
     assert prefill.stats()["staging_bytes"] == 2 * 8 * BLOCK_BYTES  # as much again for what comes in
     for receivers in decodes, decodes[:1] * 4:
