@@ -2,7 +2,8 @@
 
 One core's bandwidth depends on how many lines it has in flight. The hardware prefetcher follows each 4 KiB page
 separately, so asking for a piece's lines from eight pages in turn keeps more in flight than asking in address order:
-13 GB/s against 10, and 8 with no prefetch, for shuffled 32 KiB pieces on Ice Lake.
+13 GB/s against 10, and 8 with no prefetch, for shuffled 32 KiB pieces on Ice Lake. Zen 3 does best with two
+pages: a scatter with `readback` takes 12% less time than with eight.
 
 A *plan* lists the offsets of a piece's lines in that order. The pieces of a call are mostly alike and share one.
 """
@@ -11,6 +12,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from llvmlite.binding import get_host_cpu_name
 from numba import int64, uint64
 
 from kvferry.kernels.cpu_intrinsics import LINE_BYTES, inline, load64, prefetch, store64
@@ -18,7 +20,7 @@ from kvferry.kernels.cpu_intrinsics import LINE_BYTES, inline, load64, prefetch,
 PLAN_LINES = 1024
 """Only this many lines at the start of a piece are planned."""
 
-_STREAMS = 8
+_STREAMS = 2 if get_host_cpu_name().startswith("znver") else 8
 _PAGE_BYTES = 4096
 
 
