@@ -108,11 +108,15 @@ async def rate() -> dict[str, Any]:
         for _ in range(150):
             await both.time(16, block)
 
-    async with pair(make_pool(SMALL.model, 64, wrapped=False, seed=2)) as both:
-        await both.time(16)
-        start_s = time.perf_counter()
-        await asyncio.gather(*map(client, range(64)))
-        return {"One-block transfers a second, 64 in flight": f"{64 * 150 / (time.perf_counter() - start_s):,.0f}"}
+    rates = []
+    for _ in range(5):
+        async with pair(make_pool(SMALL.model, 64, wrapped=False, seed=2)) as both:
+            await both.time(16)
+            start_s = time.perf_counter()
+            await asyncio.gather(*map(client, range(64)))
+            rates.append(64 * 150 / (time.perf_counter() - start_s))
+    figures = f"{statistics.median(rates):,.0f} and {min(rates):,.0f}"
+    return {"One-block transfers a second, 64 in flight, median and worst of 5": figures}
 
 
 async def loop() -> dict[str, Any]:
