@@ -34,7 +34,8 @@ from kvferry.engine.cli.output import format_table, progress
 
 SPEC = CacheSpec.attention(model="llama-3-8b", layers=32, kv_heads=8, head_dim=128, dtype=torch.bfloat16)
 BLOCK_TOKENS = 16
-BASELINE = "plain read, into one reused buffer"
+READS = "plain read, into one reused buffer", "plain read, into memory that keeps it"
+"""Which is faster depends on the CPU, and that one is the baseline."""
 
 _PROMPT_ENTRIES = 250
 _ids = map(str, itertools.count())
@@ -118,7 +119,7 @@ async def against_reading(folder: Path, mib: int, rounds: int, *, cold: bool) ->
             "verified load of what TP 2 saved": (reader, halves),
         }
         for turn in progress(range(rounds + 1)):
-            for name, reuse in (BASELINE, True), ("plain read, into memory that keeps it", False):
+            for name, reuse in zip(READS, (True, False), strict=True):
                 forget(files if cold else [])
                 with watch(name):
                     read_all(files, memory, reuse=reuse)
@@ -187,8 +188,9 @@ def table(seconds: dict[str, list[float]], size_bytes: int) -> str:
     for name, own in seconds.items():
         median = statistics.median(own)
         rows.append([name, f"{1e3 * median:.2f}", f"{1e3 * min(own):.1f} to {1e3 * max(own):.1f}"])
-        if BASELINE in seconds:
-            ratio = statistics.median(plain / this for plain, this in zip(seconds[BASELINE], own, strict=False))
+        if READS[0] in seconds:
+            baseline = min((seconds[read] for read in READS), key=statistics.median)
+            ratio = statistics.median(plain / this for plain, this in zip(baseline, own, strict=False))
             rows[-1] += [f"{size_bytes / median / 1e9:.2f}", f"{ratio:.2f}"]
     return format_table(["", "ms", "range", "GB/s", "of a plain read"][: len(rows[0])], rows)
 
