@@ -171,7 +171,11 @@ class Rig:
         inherited = {
             name: value for name, value in os.environ.items() if name not in ("TRITON_INTERPRET", "VLLM_PYTHON")
         }
-        self.environment = inherited | ENVIRONMENT | {"PYTHONPATH": str(imports), "NUMBA_CACHE_DIR": str(folder)}
+        # Inductor reuses code that it made for another vector width, and that code gives wrong results.
+        caches = {
+            name: str(folder / name) for name in ("NUMBA_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT")
+        }
+        self.environment = inherited | ENVIRONMENT | caches | {"PYTHONPATH": str(imports)}
         self.model = _random_llama(folder / "model")
 
     def serve(self, stack: ExitStack, name, role=None, *flags, model=None, transfer=(), **extra):
