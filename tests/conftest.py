@@ -1,4 +1,5 @@
 import asyncio
+import logging
 import os
 
 import pytest
@@ -8,6 +9,15 @@ import uvloop
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it when it is imported
 torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def own_log_handlers():
+    """Commands and their workers set the logger up for their process, and tests run them in this one."""
+    log = logging.getLogger("kvferry")
+    before = list(log.handlers)
+    yield
+    log.handlers = before
 
 
 def pytest_asyncio_loop_factories(config, item):

@@ -122,7 +122,7 @@ def test_a_workers_failure_reaches_the_command(message, kind, text, tmp_path):
 
 
 BUSY_COMMAND = """
-import sys
+import signal, sys
 from cli_workers import obey
 from kvferry.engine.cli.commands import plan
 from kvferry.engine.cli.main import main
@@ -135,6 +135,7 @@ def run(args):
         worker.receive()
 
 plan.run = run
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits it as ignored
 sys.exit(main(["plan", sys.argv[1]]))
 """
 

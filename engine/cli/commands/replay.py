@@ -93,6 +93,7 @@ def run(args: argparse.Namespace) -> int:
     from kvferry.engine.cli.replay.ranks import Settings
     from kvferry.engine.cli.replay.tally import describe
 
+    logging.getLogger("kvferry").addHandler(logging.NullHandler())  # the summary counts the negative verdicts
     settings = Settings(
         prefill_ranks=args.prefill_ranks or args.ranks,
         decode_ranks=args.ranks,
@@ -103,12 +104,7 @@ def run(args: argparse.Namespace) -> int:
         chances=dict.fromkeys(args.faults, args.fault_rate / len(args.faults)),
         seed=args.seed,
     )
-    log, quiet = logging.getLogger("kvferry"), logging.NullHandler()
-    log.addHandler(quiet)  # the summary counts the negative verdicts
-    try:
-        result = uvloop.run(replay(trace, settings))
-    finally:
-        log.removeHandler(quiet)
+    result = uvloop.run(replay(trace, settings))
     if args.json:
         print_json(result)
     else:
