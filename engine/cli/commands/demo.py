@@ -48,8 +48,13 @@ def run(args: argparse.Namespace) -> int:
     fault = None if args.fault is None else args.fault.lower().replace("-", "_")
     if fault not in (None, *KINDS):
         raise UsageError(f"--fault must be one of {', '.join(KINDS)}, not {args.fault!r}")
-    if args.store and args.store.is_file():  # the store would say so too, but only after the model has loaded
-        raise UsageError(f"can't use --store: a store is a folder, and this is a file: {args.store}")
+    if args.store:
+        from kvferry.engine.store.folder import Folder
+
+        try:
+            Folder(args.store)  # makes the store's own checks before the model loads, and writes nothing
+        except (OSError, ValueError) as error:
+            raise UsageError(f"can't use --store: {error}") from None
 
     from kvferry.engine.cli.demo.conductor import run_demo
     from kvferry.engine.cli.demo.script import Settings, script
