@@ -27,13 +27,13 @@ from pathlib import Path
 import torch
 import uvloop
 
+from benchmarks.contenders.ferry import SPEC
 from benchmarks.report import machine
+from benchmarks.work import BLOCK_TOKENS
 from kvferry.engine import CacheSpec, DiskStore, Engine, Extent, KVPool, RankGroup, Shard, Verdict
 from kvferry.engine.cli.commands.demo import MODEL
 from kvferry.engine.cli.output import format_table, progress
 
-SPEC = CacheSpec.attention(model="llama-3-8b", layers=32, kv_heads=8, head_dim=128, dtype=torch.bfloat16)
-BLOCK_TOKENS = 16
 READS = "plain read, into one reused buffer", "plain read, into memory that keeps it"
 """Which is faster depends on the CPU, and that one is the baseline."""
 
@@ -184,12 +184,12 @@ async def lookups(folder: Path, counts: list[int], rounds: int) -> dict[str, lis
 
 def table(seconds: dict[str, list[float]], size_bytes: int) -> str:
     """Medians and ranges. A ratio is the median of each round's own."""
+    baseline = min((seconds[read] for read in READS if read in seconds), key=statistics.median, default=None)
     rows = []
     for name, own in seconds.items():
         median = statistics.median(own)
         rows.append([name, f"{1e3 * median:.2f}", f"{1e3 * min(own):.1f} to {1e3 * max(own):.1f}"])
-        if READS[0] in seconds:
-            baseline = min((seconds[read] for read in READS), key=statistics.median)
+        if baseline:
             ratio = statistics.median(plain / this for plain, this in zip(baseline, own, strict=False))
             rows[-1] += [f"{size_bytes / median / 1e9:.2f}", f"{ratio:.2f}"]
     return format_table(["", "ms", "range", "GB/s", "of a plain read"][: len(rows[0])], rows)
