@@ -143,7 +143,7 @@ class Outflow:
         # Growing by a quarter at a time, the digest of the next chunk never keeps the receiver waiting.
         size = max(self._config.chunk_bytes, stream.begun_bytes // 4)
         size = min(size, self._config.most_bytes(stream.fetch.direct), stream.fetch.chunk_bytes)
-        if not stream.fetch.direct:  # chunks shrink with the room, so stalled peers never take the last of it
+        if not stream.fetch.direct:  # chunks shrink with the room, so each stalled peer takes less than the last
             size = min(size, self.staging.free_bytes // 4)
         for index, start in stream.cursors.items():
             span, route = stream.fetch.spans[index], stream.routes[index]

@@ -14,6 +14,7 @@ from party import PLANES, aftermath, halfway, request, soon
 from remote import footprint
 from support import BLOCK_BYTES, free_port, make_extent, prompt, until
 
+from kvferry.engine.protocol import limits
 from kvferry.engine.runtime.copier import Copier
 
 each_plane = pytest.mark.parametrize("plane", PLANES)
@@ -121,10 +122,14 @@ async def test_5000_frames_for_a_frozen_sender_hold_up_nobody(cast, plane, recor
 
 
 @pytest.mark.parametrize("plane", ["staged", "tcp"])
-async def test_frozen_receivers_leave_staging_for_the_others(cast, plane, small_staging, record_property):
+@pytest.mark.parametrize(("chunks", "receivers"), [(limits.STAGING_CHUNKS, 3), (12, 5)])
+async def test_frozen_receivers_leave_staging_for_the_others(
+    cast, plane, chunks, receivers, small_staging, monkeypatch, record_property
+):
+    monkeypatch.setattr(limits, "STAGING_CHUNKS", chunks)
     prefill, decode = await cast.here(**PLANES[plane]), await cast.here()
     stalled = []
-    for seed in range(3):  # each would take a window of 3.5 chunks, and staging has 8, which can't shrink here
+    for seed in range(receivers):  # each would take a window of 3.5 chunks, which can't shrink here
         sent, received = await halfway(prefill, frozen := await cast.apart(), f"stalled-{seed}", seed)
         frozen.freeze()
         received.cancel()
@@ -135,7 +140,7 @@ async def test_frozen_receivers_leave_staging_for_the_others(cast, plane, small_
     began_s = time.monotonic()
     await soon(prefill.close())
     record_property("close_s", time.monotonic() - began_s)
-    assert [verdict.reason for verdict in await asyncio.gather(*stalled)] == ["cancelled"] * 3
+    assert [verdict.reason for verdict in await asyncio.gather(*stalled)] == ["cancelled"] * receivers
     await asyncio.gather(prefill.audit(), decode.audit())
 
 
