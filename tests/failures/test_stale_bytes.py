@@ -95,6 +95,7 @@ async def test_an_offer_whose_blocks_went_to_another_request_gives_nothing(cast,
     sent = prefill.send("A", 1)
     if ending == "delivered":
         assert await first.receive("A", 1, prefill.address)
+        assert await sent  # the release may still be on its way, and a cancel would overtake it
     prefill.cancel("A")
     await sent
     sent = prefill.send("B", 2)
