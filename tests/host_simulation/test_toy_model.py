@@ -126,3 +126,12 @@ def test_the_runner_counts_clean_seeds_and_prints_a_command_that_replays_a_failu
     with pytest.raises(WrongRow, match="planted"):
         seeds.main(play, script, arguments)
     assert capsys.readouterr().out.endswith("step of 3\n")
+
+
+def test_rows_that_arrive_after_a_weight_change_are_the_new_weights_own():
+    layer, request = empty(), ToyRequest("receiving", TOKENS)
+    ToyRequest("sender", TOKENS).forward([layer], 0, 18, weights="b")
+    request.forward([layer], 0, 8, weights="a")
+    request.admit(18, "b")
+    request.forward([layer], 18, 30, weights="b")
+    assert "(18 to 22)" in wrong(layer._replace(kind="window", tokens=6), start=23, weights="b")

@@ -6,12 +6,11 @@ It knows no host and nothing of kvferry, so every adapter's simulation can use i
     layers = [LayerRows(0, "window", 128, range(2, 4), tensor.numpy(), block_ids), ...]  # of all ranks
     request.forward(layers, start, end, weights="toy@1")  # raises WrongRow
 
-A row names its position, layer and global head, and holds a hash of the salt and of the tokens, media and weights of
-every position up to its own.
+A row names its position, layer, global head, weights, salt and media, and holds a hash of all tokens up to its own.
 
 A request that keeps running across a change of weights remembers which weights made each of its positions. It may
 attend to the old rows that it held at the change, and to nothing else that is old. Every other request expects the
-weights that it runs under, so the old rows are wrong for it. So are the rows that were computed on top of them, which
+weights that it runs under, so the old rows are wrong for it. So are the rows that it computes on top of them, which
 neither weights would have made alone. A request holds the positions that it has computed, attended to or been given
 with `admit`, until `restart`.
 """
@@ -62,13 +61,13 @@ class ToyRequest:
     def __init__(self, name, tokens, *, salt=b"", media=None):
         self.name, self.tokens, self.salt, self.media = name, list(tokens), salt, dict(media or {})
         self.rows_checked = 0
-        self._weights = []  # of each position that it holds
+        self._weights = []  # of each position that it holds, and whether other weights' rows went into it
         self._words = None
 
     @property
     def weights(self):
         """The weights that made the positions which it holds."""
-        return set(self._weights)
+        return {weights for weights, _ in self._weights}
 
     def admit(self, tokens, weights):
         """The host has given it the first `tokens` positions, from a cache or a transfer, while it had these weights.
@@ -77,7 +76,7 @@ class ToyRequest:
         computes the end of an opaque block again.
         """
         if tokens > len(self._weights):
-            self._hold(len(self._weights), tokens, weights)
+            self._hold(len(self._weights), tokens, (weights, False))
 
     def restart(self, tokens=0):
         """It has lost the positions from `tokens` on, as when it is preempted."""
@@ -113,7 +112,7 @@ class ToyRequest:
         if not 0 <= start < end <= len(self.tokens):
             raise ValueError(f"{self.name} has {len(self.tokens)} tokens, so it can't compute {start} to {end}")
         self.admit(start, weights)
-        self._hold(start, end, weights)
+        self._hold(start, end, (weights, any(held != (weights, False) for held in set(self._weights[:start]))))
         for layer in layers:
             rows, ends = _written(layer, start, end)
             blocks, offsets = _places(layer, rows)
@@ -124,19 +123,22 @@ class ToyRequest:
         self._weights[start:] = [weights] * (end - start)
         self._words = None
 
+    def _label(self, weights, mixed):
+        return f"{weights!r}, on top of other weights' rows in {self.name}," if mixed else repr(weights)
+
     def _position_words(self):
         """For each position that it holds, the hash of its prefix, and the fields that all layers and heads share."""
         if self._words is None:
             count = len(self._weights)
             positions = np.arange(count, dtype=np.uint64)
-            codes = {name: _code("weights", repr(name)) for name in set(self._weights)}
-            weights = np.array([codes[name] for name in self._weights], dtype=np.uint64)
+            codes = {held: _code("weights", self._label(*held)) for held in set(self._weights)}
+            weights = np.array([codes[held] for held in self._weights], dtype=np.uint64)
             context = np.full(count, _code("context", f"salt {self.salt!r}"), dtype=np.uint64)
             media = sorted(self.media.items())
             for seen, (position, _) in enumerate(media, start=1):
                 context[position:] = _code("context", f"salt {self.salt!r} and media {dict(media[:seen])}")
             tokens = np.array(self.tokens[:count], dtype=np.int64).view(np.uint64)
-            hashes = np.cumsum(_mix(_mix(_mix(positions) + tokens) + (weights << np.uint64(32) | context)))
+            hashes = np.cumsum(_mix(_mix(positions) + tokens)) + _mix(weights << np.uint64(32) | context)
             fields = _field("position", positions) | _field("weights", weights) | _field("context", context)
             self._words = hashes, fields
         return self._words
@@ -209,7 +211,7 @@ def _describe(row, expected=None):
     if any(fields[field] not in names for field, names in _names.items()):
         return f"bytes that the model never wrote ({row[:8].tobytes().hex()})"
     if expected is not None and fields == _fields(expected):
-        return "that of another prefix, or one computed on top of other weights' rows, or damaged bytes"
+        return "that of another prefix, or damaged bytes"
     return (
         f"position {fields['position']} of layer {fields['layer']}, head {fields['head']}, "
         f"from weights {_names['weights'][fields['weights']]} with {_names['context'][fields['context']]}"
