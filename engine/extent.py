@@ -6,13 +6,13 @@ import hashlib
 import operator
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from kvferry.engine.layout.pool import KVPool
-from kvferry.engine.layout.spec import CacheSpec
+from kvferry.engine.layout.pool import Epoch, KVPool
+from kvferry.engine.layout.spec import CacheSpec, Group
 from kvferry.engine.verdict import Verdict
 from kvferry.kernels.table import Int64s
 
@@ -37,6 +37,11 @@ class Prompt:
             raise TypeError(f"salt must be bytes (b'' if only the tokens decide the KV), not {type(salt).__name__}")
         self._seed = len(salt).to_bytes(8, "little") + salt
         self._tokens = array("q", tokens)
+        self.salt = salt
+
+    @property
+    def tokens(self) -> Int64s:
+        return np.frombuffer(self._tokens, np.int64)
 
     def __len__(self) -> int:
         return len(self._tokens)
@@ -60,7 +65,10 @@ class Extent:
     `blocks` is positional, with -1 for a hole; with several groups it maps each group's name to its table.
     `salt` is everything besides the tokens that decides the KV: adapter, images, tenant.
     `valid_tokens` is the prefix that the blocks hold already. A receive fetches the rest.
+    `whole_blocks` makes a receive fill every listed block of a window group, for hosts that share blocks whole.
     """
+
+    whole_blocks = False  # for extents that were pickled without it
 
     def __init__(
         self,
@@ -69,8 +77,10 @@ class Extent:
         *,
         salt: bytes,
         valid_tokens: int | None = None,
+        whole_blocks: bool = False,
     ) -> None:
         Prompt((), salt)
+        self.whole_blocks = whole_blocks
         self.tokens = int_list("tokens", tokens)
         self.salt = salt
         self.blocks: Any
@@ -106,7 +116,22 @@ class Extent:
 
     def _snapshot(self, pool: KVPool) -> Snapshot:
         tables = {group.name: np.array(self.table(group.name), dtype=np.int64) for group in pool.held_groups}
-        return Snapshot(pool.spec, Prompt(self.tokens, self.salt), tables, self.valid_tokens, 0, {})
+        prompt, valid = Prompt(self.tokens, self.salt), self.valid_tokens
+        held_from = {
+            name: rows.held_from(tables[name], prompt.tokens, self.salt) for name, rows in pool.skipped.items()
+        }
+        fill_from = {
+            name: _first_listed(tables[name], valid, pool.block_rows[name])
+            for name in pool.skipped
+            if self.whole_blocks
+        }
+        return Snapshot(pool.spec, prompt, tables, valid, 0, held_from, fill_from, pool.epoch)
+
+    def _received(self, pool: KVPool, snapshot: Snapshot, tokens: int) -> None:
+        """A receive has verified this many tokens."""
+        for name, skipped in pool.skipped.items():
+            if written := snapshot.lacking(pool.spec.group(name), tokens):
+                skipped.record(snapshot.tables[name], snapshot.prompt.tokens, self.salt, snapshot.valid, written)
 
     def _offerable(self) -> int:
         """How many tokens a send may offer. The host vouches for its own blocks."""
@@ -130,7 +155,10 @@ class Snapshot:
     """An extent as it was when its transfer started.
 
     `checkpoint` is where recurrent state can be restored to once a receive has overwritten it.
-    `held_from` has, for window groups, the row before which the blocks hold nothing valid. A plain extent has none.
+    `held_from` has, for window groups, the row before which the blocks hold nothing valid.
+    `fill_from` has, for window groups, the row from which a receive must write even what lies before the window.
+    `tracked` says that a PrefixCache knows which rows were written. Otherwise only the host does.
+    `tail` has copies of the rows that the model changes in place, if a save needs them.
     """
 
     spec: CacheSpec
@@ -139,6 +167,15 @@ class Snapshot:
     valid: int
     checkpoint: int
     held_from: Mapping[str, int]
+    fill_from: Mapping[str, int] = field(default_factory=dict)
+    epoch: Epoch = field(default_factory=Epoch)
+    tracked: bool = False
+    tail: KVPool | None = None
+
+    def lacking(self, group: Group, tokens: int) -> range:
+        """The rows that a receive up to this many tokens writes."""
+        rows = group.rows(tokens, self.valid)
+        return range(min(rows.start, self.fill_from.get(group.name, rows.start)), rows.stop)
 
     @property
     def floor(self) -> int:
@@ -164,6 +201,12 @@ class Snapshot:
             return self.floor
         tokens = intact - intact % self.spec.step_tokens
         return tokens if tokens >= self.valid else self.floor  # windows are held at `valid`, not before it
+
+
+def _first_listed(table: Int64s, valid: int, block_rows: int) -> int:
+    """The first row beyond the valid prefix that has a block."""
+    listed = np.flatnonzero(table[valid // block_rows :] != HOLE)
+    return max(valid, (valid // block_rows + int(listed[0])) * block_rows) if len(listed) else valid
 
 
 def blocks_of(table: Int64s, rows: range, block_rows: int) -> Int64s:

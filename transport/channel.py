@@ -9,8 +9,8 @@ from __future__ import annotations
 import asyncio
 import itertools
 import os
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Generic, Protocol, TypeVar
@@ -45,6 +45,9 @@ class Events(Protocol[Heard]):
     def heard(self, link: int, messages: Sequence[Heard]) -> None: ...
 
     def lost(self, link: int, detail: str, *, compatible: bool) -> None: ...
+
+    def other_version(self, link: int | None, error: VersionError) -> Iterable[bytes]:
+        """The frames with which to answer one of another version. `link` is None if the peer called in."""
 
     def idle(self) -> None:
         """The reports are over for now: a good time to act on them."""
@@ -249,9 +252,8 @@ class Switchboard(Generic[M]):
             messages = self._decode(self._router)
         except PeerError as error:
             self.frames_dropped += 1
-            if isinstance(error, VersionError) and link is None:  # an empty frame tells it this side's version
-                self.send(link := self._accept(identity), [])
-                self.hangup(link)
+            if isinstance(error, VersionError) and link is None:
+                self._answer(self._router, [identity], self._events.other_version(None, error))
             return
         self._events.heard(link or self._accept(identity), messages)
 
@@ -263,11 +265,21 @@ class Switchboard(Generic[M]):
     def _read_dealer(self, link: int) -> None:
         try:
             messages = self._decode(self._dialled[link].socket)
+        except VersionError as error:
+            self.frames_dropped += 1
+            self._answer(self._dialled[link].socket, [], self._events.other_version(link, error))
+            self.hangup(link, _LINGER_MS)
+            self._events.lost(link, f"it sent a bad frame: {error}", compatible=False)
         except PeerError as error:
             self.frames_dropped += 1
-            self.cut(link, f"it sent a bad frame: {error}", compatible=not isinstance(error, VersionError))
+            self.cut(link, f"it sent a bad frame: {error}")
         else:
             self._events.heard(link, messages)
+
+    def _answer(self, sock: Socket, envelope: list[bytes], frames: Iterable[bytes]) -> None:
+        with suppress(zmq.ZMQError):  # it has gone
+            for frame in frames:
+                sock.send_multipart([*envelope, frame], _NOBLOCK)
 
     def _read_event(self, link: int) -> None:
         dialled = self._dialled[link]

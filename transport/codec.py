@@ -1,7 +1,7 @@
 """msgpack frames, checked at the door.
 
-A frame is `[version, [[tag, field, ...], ...]]`: a batch of messages. Messages are named tuples, whose
-annotations are the schema. Numbers on the wire are never negative.
+A frame is `[version, [checksum, batch]]`, and `batch` is the bytes of `[[tag, field, ...], ...]`. Messages are named
+tuples, whose annotations are the schema. Numbers on the wire are never negative.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import types
 import typing
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum
 from typing import Any, Generic, TypeVar
@@ -31,7 +32,11 @@ class PeerError(Exception):
 
 
 class VersionError(PeerError):
-    """A peer speaks another version of the wire."""
+    """A peer speaks another version of the wire. `body` is the rest of its frame, unchecked."""
+
+    def __init__(self, theirs: int, ours: int, body: tuple[Any, ...]) -> None:
+        super().__init__(f"the peer speaks wire version {theirs}, and this side speaks {ours}")
+        self.version, self.body = theirs, body
 
 
 class Codec(Generic[M]):
@@ -42,7 +47,6 @@ class Codec(Generic[M]):
         self._tags = {kind: tag for tag, kind in messages.items()}
         self._readers = {tag: _reader(kind) for tag, kind in messages.items()}
         self._packer = msgpack.Packer(unicode_errors="replace")  # a path or a peer's JSON can hold lone surrogates
-        self._head: bytes = self._packer.pack_array_header(2) + self._packer.pack(version)
 
     def encode(self, messages: Sequence[M]) -> Iterator[bytes]:
         """As few frames as hold these messages, in order. Always at least one."""
@@ -58,7 +62,9 @@ class Codec(Generic[M]):
         yield self._frame(batch)
 
     def _frame(self, batch: list[bytes]) -> bytes:
-        return b"".join([self._head, self._packer.pack_array_header(len(batch)), *batch])
+        payload = b"".join([self._packer.pack_array_header(len(batch)), *batch])
+        frame: bytes = self._packer.pack((self.version, (zlib.crc32(payload), payload)))
+        return frame
 
     def decode(self, frame: bytes) -> list[M]:
         """The messages of a frame, or PeerError. A frame is taken whole or not at all."""
@@ -66,9 +72,16 @@ class Codec(Generic[M]):
         if type(parsed) is not tuple or len(parsed) != 2 or type(parsed[0]) is not int or type(parsed[1]) is not tuple:
             raise PeerError("a frame must be [version, messages]")
         if parsed[0] != self.version:
-            raise VersionError(f"the peer speaks wire version {parsed[0]}, and this side speaks {self.version}")
+            raise VersionError(parsed[0], self.version, parsed[1])
+        match parsed[1]:
+            case (checksum, bytes(payload)) if checksum == zlib.crc32(payload):
+                batch = _parse(payload)
+            case _:
+                raise PeerError("a frame does not match its checksum")
+        if type(batch) is not tuple:
+            raise PeerError("a frame must hold an array of messages")
         messages = []
-        for item in parsed[1]:
+        for item in batch:
             if type(item) is not tuple or not item or type(item[0]) is not int or item[0] not in self._readers:
                 raise PeerError("a message must start with a known tag")
             messages.append(self._readers[item[0]](item[1:]))

@@ -76,6 +76,7 @@ class PagedModel:
         """
         if not 0 <= start < end <= len(extent.tokens):
             raise ValueError(f"tokens {start} to {end} are not a range within the extent's {len(extent.tokens)}")
+        self.pool.claim()
         logits, past = self._run(extent, start, end)
         self._bridge.write(past, extent, start, end)
         return logits

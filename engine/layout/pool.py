@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Literal, Self
 
@@ -11,8 +12,10 @@ import torch
 from kvferry.engine.layout import sizing
 from kvferry.engine.layout.aliasing import block_spaces
 from kvferry.engine.layout.geometry import Geometry, Place
+from kvferry.engine.layout.ownership import Ownership
 from kvferry.engine.layout.shard import Shard
 from kvferry.engine.layout.sizing import PerGroup
+from kvferry.engine.layout.skipped import SkippedRows
 from kvferry.engine.layout.spec import Buffer, CacheSpec, require_int
 from kvferry.transport.memory import SharedMemory
 
@@ -23,6 +26,13 @@ _VIEW_ALIGN_BYTES = 256
 
 class PoolTooLarge(ValueError, MemoryError):
     """More memory was asked for than is free."""
+
+
+@dataclass(eq=False)
+class Epoch:
+    """The time from one clearing of a pool's cache, or change of its weights, to the next."""
+
+    over: bool = False
 
 
 class KVPool:
@@ -59,6 +69,14 @@ class KVPool:
                 storage = view.untyped_storage()
                 bounds[index] = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
         self.geometry = Geometry(spec, shard, places, bounds, owner=[view.detach() for view in views.values()])
+        last_views = {buffer.group: views[buffer.name] for buffer in spec.buffers if buffer.name in views}
+        self.skipped = {g.name: SkippedRows(last_views[g.name]) for g in self.held_groups if g.kind == "window"}
+        self.epoch = Epoch()
+        self.epoch_listeners: list[Callable[[], None]] = []
+        shared = memory is not None or any(
+            view.is_cpu and view.untyped_storage().is_shared() for view in views.values()
+        )
+        self._ownership = Ownership() if shared else None
 
     @classmethod
     def allocate(
@@ -167,6 +185,19 @@ class KVPool:
     def nbytes(self) -> int:
         """The bytes that the views cover."""
         return sum(view.numel() * view.element_size() for view in self.views.values())
+
+    def new_epoch(self, spec: CacheSpec | None = None) -> None:
+        """Disown all KV that the pool holds or is receiving. `spec` names the weights that fill it from now on."""
+        self.spec = spec or self.spec
+        self.epoch.over = True
+        self.epoch = Epoch()
+        for listener in list(self.epoch_listeners):
+            listener()
+
+    def claim(self) -> None:
+        """Call before filling blocks or trusting a cache. Raises RuntimeError if that is another process's right."""
+        if self._ownership is not None and self._ownership.claim():
+            self.new_epoch()  # the last owner may have changed any block since the fork
 
     def by_group(self, values: Mapping[str, Any]) -> Any:
         return dict(values) if len(values) > 1 else next(iter(values.values()))

@@ -174,6 +174,10 @@ class CacheSpec:
         layout = read_layout(config, dtype, kv_dtype)
         return cls(model, layout.buffers, layout.groups, encoding)
 
+    def with_model(self, model: str) -> Self:
+        """The same cache, as other weights fill it."""
+        return type(self)(model, self.buffers, self.groups, self.encoding)
+
     def __repr__(self) -> str:
         return f"<CacheSpec {self.model!r}: {len(self.buffers)} buffers in {[group.name for group in self.groups]}>"
 

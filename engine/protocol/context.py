@@ -61,12 +61,12 @@ class Config:
         except RecursionError:
             raise ValueError("not a cache spec: nested too deeply") from None
 
-    def mismatch(self, other: CacheSpec) -> Evidence | None:
-        """How another side's spec differs from this one, if it does."""
-        if other.fingerprint == self.spec.fingerprint:
+    def mismatch(self, mine: CacheSpec, other: CacheSpec) -> Evidence | None:
+        """How another side's spec differs from this side's, if it does."""
+        if other.fingerprint == mine.fingerprint:
             return None
-        field, mine, theirs = self.spec.difference(other) or ("fingerprint", self.spec.fingerprint, other.fingerprint)
-        return Evidence(self.rank, field[: limits.MAX_DETAIL_CHARS], _brief(mine), _brief(theirs))
+        field, own, theirs = mine.difference(other) or ("fingerprint", mine.fingerprint, other.fingerprint)
+        return Evidence(self.rank, field[: limits.MAX_DETAIL_CHARS], _brief(own), _brief(theirs))
 
 
 def slot_bytes(spec: CacheSpec, chunk_bytes: int) -> int:
@@ -127,6 +127,8 @@ class Timers:
 class Context:
     def __init__(self, config: Config) -> None:
         self.config = config
+        self.spec = config.spec
+        """With the name of the weights as they are now. `config.spec` has the name that the engine started with."""
         self.now_s = 0.0
         self.timers = Timers()
         self.actions: list[Action] = []

@@ -65,7 +65,7 @@ class Membership:
     def _objection(self, join: Join) -> Broken | None:
         config = self._config
         try:
-            mismatch = config.mismatch(config.parse_spec(join.spec))
+            mismatch = config.mismatch(config.spec, config.parse_spec(join.spec))
             if not self.leads:
                 raise ValueError(f"the leader's address belongs to rank {config.rank}")
             if join.size != config.size or not join.rank < join.size:

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from kvferry.engine.verdict import Evidence, Reason
 
-WIRE_VERSION = 1
+WIRE_VERSION = 2
 
 
 class Role(StrEnum):
@@ -46,8 +46,11 @@ class Outcome(NamedTuple):
 # From a receiver to a sender. `owner` is the life of the receiver's rank 0: an offer serves one group only.
 
 
+# Each request carries its spec's `fingerprint`, because either side's weights can change while a link is open.
+
+
 class Hello(NamedTuple):
-    fingerprint: str
+    """Opens a link."""
 
 
 class Claim(NamedTuple):
@@ -55,6 +58,7 @@ class Claim(NamedTuple):
 
     id: str
     owner: int
+    fingerprint: str
 
 
 class Span(NamedTuple):
@@ -71,6 +75,7 @@ class Fetch(NamedTuple):
 
     id: str
     owner: int
+    fingerprint: str
     attempt: int
     tokens: int
     key: bytes
@@ -139,9 +144,12 @@ class Done(NamedTuple):
 
 
 class Refuse(NamedTuple):
+    """`model` names the sender's weights, if the fingerprints differ."""
+
     id: str
     reason: Reason
     detail: str
+    model: str | None = None
 
 
 class Bye(NamedTuple):

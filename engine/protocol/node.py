@@ -23,7 +23,7 @@ from kvferry.engine.protocol.save import Save
 from kvferry.engine.protocol.serving import Serving
 from kvferry.engine.protocol.settle import Settlement
 from kvferry.engine.protocol.sources import Sources
-from kvferry.engine.protocol.transfer import Transfer
+from kvferry.engine.protocol.transfer import OUTDATED, Transfer
 from kvferry.engine.verdict import Reason
 from kvferry.kernels.table import Digests
 
@@ -79,6 +79,7 @@ class Node:
         offer = Offer(self.context, self.barrier, key, self._finished, self.serving.outflow.close, snapshot)
         offer.advance(ready, meta)
         if self._admit(offer):
+            offer.end_if_outdated()
             self.serving.offered(transfer_id)
 
     def advance(self, transfer_id: str, ready: int, meta: bytes | None) -> None:
@@ -110,15 +111,28 @@ class Node:
         )
         if not self._admit(save):
             return
-        if store.mismatch is None:
-            save.start(store.links[0], snapshot, tokens)
+        if snapshot.epoch.over:
+            save.abort(Reason.CANCELLED, OUTDATED)
+        elif (mismatch := store.mismatch) is not None:
+            save.abort(Reason.INCOMPATIBLE, f"the store has another {mismatch.what}", (mismatch,))
+        elif any(
+            snapshot.spec.group(name).rows(tokens).start < row for name, row in snapshot.held_from.items() if tokens
+        ):
+            save.abort(Reason.COVERAGE, f"a receive skipped rows of the window at token {tokens}")
         else:
-            save.abort(Reason.INCOMPATIBLE, f"the store has another {store.mismatch.what}", (store.mismatch,))
+            save.start(store.links[0], snapshot, tokens)
 
     def cancel(self, key: Key, why: str = "was cancelled") -> None:
         if key in self.transfers:
             side = "sender" if key.role is Role.SEND else "receiver"
             self.transfers[key].abort(Reason.CANCELLED, f"the {side}'s rank {self.context.config.rank} {why}")
+
+    def new_epoch(self, spec: CacheSpec) -> None:
+        """The pool's cache was cleared, or its weights became those that `spec` names."""
+        why = "cleared its cache" if spec.model == self.context.spec.model else "changed its weights"
+        self.context.spec = spec
+        for key in list(self.transfers):
+            self.cancel(key, why)
 
     def settle(self, tags: list[int]) -> int:
         return self.settlement.begin(tags)
@@ -193,7 +207,7 @@ class Node:
                 elif isinstance(message, m.Done):
                     receive.on_done(rank, message)
                 else:
-                    receive.abort(message.reason, message.detail)
+                    receive.on_refuse(message)
             case m.Welcome():
                 self.sources.on_welcome(link, message)
             case m.Bye():

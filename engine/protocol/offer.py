@@ -12,7 +12,7 @@ from kvferry.engine.protocol.barrier import Barrier
 from kvferry.engine.protocol.context import Context
 from kvferry.engine.protocol.lifecycle import SEND, Event, State
 from kvferry.engine.protocol.messages import Ballot, Decision, Fetch, Key, Outcome, Refuse, Span, Weight
-from kvferry.engine.protocol.transfer import Transfer
+from kvferry.engine.protocol.transfer import OUTDATED, Transfer
 from kvferry.engine.verdict import Evidence, Reason
 
 
@@ -21,7 +21,6 @@ class Client:
     """One receiving rank's link to this one."""
 
     link: int
-    compatible: bool
     heard_s: float
     offers: dict[Offer, None] = field(default_factory=dict)
     parked: set[str] = field(default_factory=set)
@@ -81,6 +80,11 @@ class Offer(Transfer):
         if meta is not None:
             self.meta = meta
 
+    def end_if_outdated(self) -> None:
+        """An epoch can end on another thread, and no request that arrives after that may be served from it."""
+        if self.open and self.snapshot.epoch.over:
+            self.abort(Reason.CANCELLED, OUTDATED)
+
     def ready_rows(self, route: Route) -> int:
         """Windows and state keep changing until the last token, so they go with it."""
         if self.complete:
@@ -117,7 +121,7 @@ class Offer(Transfer):
 
     def _check_span(self, span: Span, route: Route, tokens: int) -> None:
         name, offered = route.group.name, route.group.rows(tokens)
-        within = offered.start <= span.start < span.stop <= offered.stop
+        within = span.start < span.stop <= offered.stop  # a receiver may want rows before its window, too
         if not within or not 0 < span.cell <= 1 << 32 or route.row_bytes > self.config.slot_bytes:
             raise Refusal(Reason.COVERAGE, f"rows {span.start} to {span.stop} of {name!r} are outside the offer")
         if route.group.kind == "window":  # the other kinds were checked for holes when they were offered

@@ -18,7 +18,19 @@ from kvferry.engine.protocol.context import Context, chunk_stop
 from kvferry.engine.protocol.ledger import Ledger
 from kvferry.engine.protocol.lifecycle import RECEIVE, Event, State
 from kvferry.engine.protocol.membership import Membership
-from kvferry.engine.protocol.messages import Ack, Ballot, Claim, Decision, Done, Fetch, Key, Outcome, Release, Result
+from kvferry.engine.protocol.messages import (
+    Ack,
+    Ballot,
+    Claim,
+    Decision,
+    Done,
+    Fetch,
+    Key,
+    Outcome,
+    Refuse,
+    Release,
+    Result,
+)
 from kvferry.engine.protocol.sources import Source
 from kvferry.engine.protocol.transfer import Transfer
 from kvferry.engine.verdict import Evidence, Reason
@@ -79,18 +91,28 @@ class Receive(Transfer):
         if self.state not in (State.QUEUED, State.CONNECTING):
             return
         if (mismatch := source.mismatch) is not None:
-            detail = f"{mismatch.what} is {mismatch.expected!r} on the receiver and {mismatch.seen!r} on the sender"
-            self.abort(Reason.INCOMPATIBLE, detail, (mismatch,))
+            self._incompatible(mismatch)
         elif source.ready and owner is not None:
             if self.state is State.CONNECTING:
                 self._plan()
             for rank, link in source.links.items():
                 if rank not in self._orders:
-                    self.context.send(link, Claim(self.key.id, owner))
+                    self.context.send(link, Claim(self.key.id, owner, self.context.spec.fingerprint))
+
+    def _incompatible(self, mismatch: Evidence) -> None:
+        detail = f"{mismatch.what} is {mismatch.expected!r} on the receiver and {mismatch.seen!r} on the sender"
+        self.abort(Reason.INCOMPATIBLE, detail, (mismatch,))
+
+    def on_refuse(self, refuse: Refuse) -> None:
+        if refuse.model is None:
+            self.abort(refuse.reason, refuse.detail)
+        else:
+            models = (model[: limits.MAX_DETAIL_CHARS] for model in (self.context.spec.model, refuse.model))
+            self._incompatible(Evidence(self.config.rank, "model", next(models), next(models)))
 
     def _plan(self) -> None:
         assert self._snapshot is not None
-        lacking = ((route, route.group.rows(self._target, self._snapshot.valid)) for route in self.source.routes)
+        lacking = ((route, self._snapshot.lacking(route.group, self._target)) for route in self.source.routes)
         self._ledgers = [Ledger(self.config.spec, route, rows) for route, rows in lacking if rows]
         # The sender's rank 0 is asked even for nothing, since it checks the prompt and has the meta.
         ask_anyway = self.config.rank == 0 or not self._ledgers
@@ -105,7 +127,14 @@ class Receive(Transfer):
         for ledger, rows in spans:
             orders[ledger.route.sender].spans.append((ledger, rows))
         self._orders = dict(orders)
-        head = self.key.id, self._group.owner, self._attempt, self._target, self._prompt_key
+        head = (
+            self.key.id,
+            self._group.owner,
+            self.context.spec.fingerprint,
+            self._attempt,
+            self._target,
+            self._prompt_key,
+        )
         for rank, order in orders.items():
             link = self.source.links[rank]
             direct = self.source.direct.get(link, False)

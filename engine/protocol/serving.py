@@ -59,12 +59,12 @@ class Serving:
         elif isinstance(message, Claim | Fetch):
             self._request(client, message)
         elif isinstance(message, Release):
-            self._release(client, message)
+            self._unpark(client, message.id)
+            self.release(message)
 
     def _meet(self, link: int, message: ToSender) -> None:
         if isinstance(message, Hello):
-            compatible = message.fingerprint == self._config.spec.fingerprint
-            self.clients[link] = Client(link, compatible, self._context.now_s)
+            self.clients[link] = Client(link, self._context.now_s)
             self._ungreeted.append(link)
             self.greet()
         else:
@@ -105,10 +105,13 @@ class Serving:
     def _request(self, client: Client, request: Claim | Fetch) -> None:
         key = Key(Role.SEND, request.id)
         offer, decision = self._transfers.get(key), self._barrier.decisions.get(key)
+        if isinstance(offer, Offer):
+            offer.end_if_outdated()
         try:
-            if not client.compatible:
-                raise Refusal(Reason.INCOMPATIBLE, "the two sides' specs differ")
-            if isinstance(offer, Offer) and offer.open:
+            if request.fingerprint != (spec := self._context.spec).fingerprint:
+                model = spec.model[: limits.MAX_DETAIL_CHARS]
+                self._context.send(client.link, Refuse(request.id, Reason.INCOMPATIBLE, "the specs differ", model))
+            elif isinstance(offer, Offer) and offer.open:
                 self._serve(client, offer, request)
             elif ended := (decision and decision.outcome) or (offer and offer.failure):
                 self._context.send(client.link, refusal(request.id, ended))
@@ -131,13 +134,12 @@ class Serving:
             offer.accept(client, request, routes)
             self.outflow.serve(client, offer, request, routes)
 
-    def _release(self, client: Client, release: Release) -> None:
+    def release(self, release: Release) -> None:
         key = Key(Role.SEND, release.id)
         offer = self._transfers.get(key)
         tokens, reason, detail, evidence, repairs, _ = release.outcome
         detail, evidence = detail[: limits.MAX_DETAIL_CHARS], evidence[: limits.MAX_EVIDENCE]
         outcome = Outcome(tokens, reason and across(reason), detail, evidence, repairs)
-        self._unpark(client, release.id)
         if isinstance(offer, Offer):
             if offer.owner in (None, release.owner):
                 offer.release(outcome)

@@ -15,13 +15,15 @@ from kvferry.engine.layout.spec import CacheSpec
 from kvferry.engine.protocol import limits
 from kvferry.engine.protocol.actions import Attach, Hangup
 from kvferry.engine.protocol.context import Context, shard_of
-from kvferry.engine.protocol.messages import Hello, Member, Message, Renew, Welcome
+from kvferry.engine.protocol.messages import Hello, Key, Member, Message, Renew, Welcome
 from kvferry.engine.verdict import Evidence, Reason
 
 _RENEWALS_PER_LEASE = 4
 
 
 class User(Protocol):
+    key: Key
+
     def connect(self) -> None: ...
 
     def abort(self, reason: Reason, detail: str, evidence: tuple[Evidence, ...] = ()) -> None: ...
@@ -41,9 +43,16 @@ class Source:
         self.spec: CacheSpec | None = None
         self.members: tuple[Member, ...] = ()
         self.greeted: set[int] = set()
-        self.mismatch: Evidence | None = None
+        self._other_layout: Evidence | None = None
         self.ready = False
         self.lease_s: float | None = None
+
+    @property
+    def mismatch(self) -> Evidence | None:
+        """Why no request can succeed. A peer's weights can change, so it compares those itself, for each request."""
+        if self.is_store and self.spec is not None:
+            return self._context.config.mismatch(self._context.spec, self.spec)
+        return self._other_layout
 
     def add(self, user: User) -> None:
         self.users[user] = None
@@ -67,8 +76,9 @@ class Source:
 
     def adopt(self, spec: CacheSpec, shards: list[Shard]) -> None:
         config = self._context.config
-        self.spec, self.mismatch = spec, config.mismatch(spec)
-        if self.mismatch is None:
+        renamed = spec if spec.model == config.spec.model else spec.with_model(config.spec.model)
+        self.spec, self._other_layout = spec, config.mismatch(config.spec, renamed)
+        if self._other_layout is None:
             self.routes = plan(config.spec, config.shard, shards, spec)
 
     def wake(self) -> None:
@@ -154,7 +164,7 @@ class Sources:
 
     def _dial(self, address: str) -> int:
         link = self._context.dial(address)
-        self._context.send(link, Hello(self._context.config.spec.fingerprint))
+        self._context.send(link, Hello())
         return link
 
     def _watch(self, source: Source) -> None:

@@ -13,6 +13,8 @@ from kvferry.engine.protocol.lifecycle import Event, State, Table
 from kvferry.engine.protocol.messages import Ballot, Decision, Key, Outcome, Weight
 from kvferry.engine.verdict import Evidence, Reason
 
+OUTDATED = "the extent is from before its cache was cleared or its weights changed"
+
 _VETOES = Reason.CANCELLED, Reason.OVERLOADED
 
 

@@ -40,7 +40,7 @@ class PrefixCache:
             for space in pool.block_spaces.values()
         }
         self._blocks = {name: spaces[space] for name, space in pool.block_spaces.items()}
-        self._epoch = object()
+        self._epoch = pool.epoch
         self._closing: list[Reservation] = []
 
     @property
@@ -51,6 +51,7 @@ class PrefixCache:
 
     def match(self, tokens: Iterable[int], *, salt: bytes) -> int:
         """How many leading tokens are cached, in every group."""
+        self._follow_pool()
         prompt = Prompt(int_list("tokens", tokens), salt)
         return self._lookup(self._keys(prompt, 0, len(prompt)), len(prompt))[0]
 
@@ -59,8 +60,9 @@ class PrefixCache:
 
         The last token's block is never taken from the cache, so the model can compute that token in place.
         """
+        self._follow_pool()
         self._reap()
-        extent = Reservation(tokens, salt, self.pool, self._epoch, self._release)
+        extent = Reservation(tokens, salt, self.pool, self._release)
         length = len(extent.tokens)
         hit, cached = self._lookup(self._keys(Prompt(extent.tokens, salt), 0, length), length - 1)
         pinned = [(self._blocks[name], block) for name, table in cached.items() for block in table if block != HOLE]
@@ -140,15 +142,25 @@ class PrefixCache:
             self._advance(extent, end)
 
     def clear(self) -> None:
-        """Forget every prefix. Open extents keep their blocks, but share nothing more."""
-        self._epoch = object()
-        for blocks in self._blocks.values():
-            blocks.forget()
+        """Forget every prefix, and cancel the pool's pending transfers.
+
+        Open extents keep their blocks, but share nothing more: not with other requests, peers or stores.
+        """
+        self.pool.new_epoch()
+
+    def _follow_pool(self) -> None:
+        """An epoch can end on any thread, so the cache forgets its keys here, before it next uses one."""
+        self.pool.claim()
+        if self._epoch.over:
+            self._epoch = self.pool.epoch
+            for blocks in self._blocks.values():
+                blocks.forget()
 
     def _own(self, extent: Extent) -> Reservation:
         if not isinstance(extent, Reservation) or extent._on_release != self._release:
             raise ValueError("this extent was not reserved from this cache")
         extent._require_open()
+        self._follow_pool()
         return extent
 
     def _keys(self, prompt: Prompt, start: int, stop: int) -> dict[int, bytes]:
@@ -201,7 +213,7 @@ class PrefixCache:
         """Move the valid prefix on, and share the full blocks that it has gained."""
         extent._valid = valid
         shared, stop = extent._checkpoint.tokens, valid - valid % self._step
-        if stop <= shared or extent._epoch is not self._epoch:
+        if stop <= shared or extent._epoch.over:
             return
         # Without the state and the windows at their end, the blocks could serve nobody.
         if (self._states and stop != valid) or not self._has_windows(extent, stop):

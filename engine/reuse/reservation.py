@@ -30,14 +30,14 @@ class Reservation(Extent):
     tokens: SealedList
 
     def __init__(
-        self, tokens: Iterable[int], salt: bytes, pool: KVPool, epoch: object, on_release: Callable[[Reservation], None]
+        self, tokens: Iterable[int], salt: bytes, pool: KVPool, on_release: Callable[[Reservation], None]
     ) -> None:
         super().__init__(tokens, (), salt=salt)
         self.tokens = SealedList(self.tokens)
         self._tables = SealedDict({group.name: SealedList() for group in pool.spec.groups})
         self.blocks = self._tables if len(self._tables) > 1 else pool.by_group(self._tables)
         self._pool = pool
-        self._epoch = epoch
+        self._epoch = pool.epoch
         self._on_release = on_release
         self._released = False
         self._held_from: dict[str, int] = {}
@@ -90,10 +90,20 @@ class Reservation(Extent):
         self._require_open()
         if pool is not self._pool:
             raise ValueError("this extent was reserved in another pool than the engine's")
+        pool.claim()
         if pool.spec.kinds & {"state", "opaque"}:
             self._require_settled()
         held_from = dict.fromkeys(self._tables, 0) | self._held_from
-        return replace(super()._snapshot(pool), checkpoint=self._checkpoint.tokens, held_from=held_from)
+        return replace(
+            super()._snapshot(pool),
+            checkpoint=self._checkpoint.tokens,
+            held_from=held_from,
+            epoch=self._epoch,
+            tracked=True,
+        )
+
+    def _received(self, pool: KVPool, snapshot: Snapshot, tokens: int) -> None:
+        """`commit` records which rows are held."""
 
     def _offerable(self) -> int:
         return self.valid_tokens

@@ -8,6 +8,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
@@ -130,6 +131,10 @@ class BlockingEngine:
         """See `Engine.receive`. Returns at once."""
         return self._call(lambda: BlockingHandle(self, self._engine.receive(id, extent, source=source)), ordered=True)
 
+    def change_weights(self, model: str) -> None:
+        """See `Engine.change_weights`."""
+        self._call(partial(self._engine.change_weights, model))
+
     def settle(self, handles: Iterable[BlockingHandle]) -> list[BlockingHandle]:
         """See `Engine.settle`."""
         self._require_free_to_wait()
@@ -170,18 +175,18 @@ class BlockingEngine:
             return call()
         outcome: Future[T] = Future()
 
-        def run(mark: Any) -> None:
-            self._engine._caller_mark = mark
+        def run(stream: AbstractContextManager[None]) -> None:
             try:
-                outcome.set_result(call())
+                with stream:
+                    outcome.set_result(call())
             except Exception as error:
                 outcome.set_exception(error)
-            finally:
-                self._engine._caller_mark = None
 
         with self._lock:
             if posted := self._open:
-                self._loop.call_soon_threadsafe(run, self._engine._shell.device.mark() if ordered else None)
+                self._loop.call_soon_threadsafe(
+                    run, self._engine._shell.device.caller_stream() if ordered else nullcontext()
+                )
         if posted:
             return outcome.result()
         self._thread.join()

@@ -57,10 +57,13 @@ class Copier:
     def digest(self, job: Job, after: Sequence[Any]) -> Digests:
         return self._run(after, lambda: self._direct.digest(self._pages(job), job.rows))
 
-    def gather(self, job: Job, target: Staged, after: Sequence[Any]) -> Digests:
+    def gather(self, job: Job, target: Staged, after: Sequence[Any], pool: KVPool | None = None) -> Digests:
+        """The job's blocks are those of `pool`, if it is given."""
+
         def work() -> Digests:
             near = self._near(target)
-            digests = self._kernels.gather(self._pages(job), self._staged(job, near), job.rows)
+            source = self._pages(job) if pool is None else Pages(pool.geometry.table(job.route.lanes), job.blocks)
+            digests = self._kernels.gather(source, self._staged(job, near), job.rows)
             if near is not target:
                 _span(target, job).copy_(_span(near, job), non_blocking=True)
             return digests

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -43,6 +44,10 @@ class Device:
 
     bounce: Region | None = None
 
+    def caller_stream(self) -> AbstractContextManager[None]:
+        """A context in which another thread queues its work where the calling thread would."""
+        return nullcontext()
+
     def mark(self) -> Any:
         """An event that follows what the calling thread has queued so far. None if nothing can be pending."""
         return None
@@ -74,6 +79,14 @@ class CudaDevice(Device):
         self._pinned: list[SharedMemory] = []
         self.bounce = Region.on_gpu(slot_bytes, device)
 
+    def caller_stream(self) -> AbstractContextManager[None]:
+        return self._on(torch.cuda.current_stream(self._device))
+
+    @contextmanager
+    def _on(self, stream: torch.cuda.Stream) -> Iterator[None]:
+        with torch.cuda.device(self._device), torch.cuda.stream(stream):
+            yield
+
     def mark(self) -> Any:
         return torch.cuda.current_stream(self._device).record_event()
 
@@ -82,7 +95,7 @@ class CudaDevice(Device):
             return bool(mark.query())
 
     def submit(self, after: Sequence[Any], work: Callable[[], None]) -> Any:
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+        with self._on(self._stream):
             for mark in after:
                 self._stream.wait_event(mark)
             try:

@@ -115,8 +115,13 @@ class Saves:
                 route = self._route(file.layout)
                 name, rows = route.group.name, Rows(file.rows.start, file.rows.stop, file.layout.digest_rows)
                 blocks = blocks_of(request.snapshot.tables[name], file.rows, self._config.block_rows[name])
+                tail = request.snapshot.tail if file.tokens == request.tokens else None
+                if tail is not None and route.group in tail.held_groups:
+                    blocks = np.arange(len(file.rows))
+                else:
+                    tail = None
                 job = Job(request.key, route, rows, blocks, lambda *_: None)
-                digests = mover.copier.gather(job, Staged(self._crew.staging, offset), after)
+                digests = mover.copier.gather(job, Staged(self._crew.staging, offset), after, tail)
                 gathered.append((self._crew.bytes[offset : offset + file.data_bytes], digests))
                 offset += file.data_bytes + -file.data_bytes % ALIGN_BYTES
             return np.zeros(0, np.uint64)

@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import AsyncExitStack, suppress
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
@@ -24,6 +25,7 @@ from kvferry.engine.runtime.occupancy import Occupancy
 from kvferry.engine.runtime.options import Keywords, Options
 from kvferry.engine.runtime.reporting import Report, Reporter
 from kvferry.engine.runtime.shell import Shell
+from kvferry.engine.store.tail import copy_tail
 from kvferry.engine.verdict import Reason, Verdict
 from kvferry.transport.address import parse
 from kvferry.transport.threads import outlast
@@ -62,7 +64,6 @@ class Engine:
         self._lacked: dict[Key, range] = {}
         self._rounds: dict[int, asyncio.Future[list[int]]] = {}
         self._disks: dict[DiskStore, DiskPeer] = {}
-        self._caller_mark: Any = None  # set while a BlockingEngine relays a call from another thread
 
     async def start(self) -> None:
         """Allocate staging, compile the kernels and listen. Does not wait for the group's other ranks.
@@ -116,7 +117,7 @@ class Engine:
         """Offer an extent to whoever receives this id, or save its valid prefix `to` a store.
 
         With `ready`, only that many tokens are offered until `handle.advance`. What has been offered must
-        not change until the handle is done.
+        not change until the handle is done, but prefill may go on beyond it.
         """
         shell, packed = self._running(), pack_meta(meta)
         if to is not None and (ready is not None or meta is not None):
@@ -129,6 +130,7 @@ class Engine:
             if to is None:
                 self._ordered(handle, shell.node.send, id, snapshot, handle._ready, packed)
             else:
+                snapshot = replace(snapshot, tail=copy_tail(self.pool, snapshot, to._scheme, handle._length))
                 self._ordered(handle, shell.node.save, id, handle._peer, snapshot, handle._length)
         return handle
 
@@ -138,6 +140,7 @@ class Engine:
         Without an extent the request is queued: it keeps the offer's lease alive until `handle.start` or `cancel`.
         """
         shell = self._running()
+        self.pool.claim()
         snapshot = None if extent is None else self._snapshot(extent)
         if isinstance(source, str) and source not in shell.node.sources.by_address:
             parse(source)
@@ -145,6 +148,14 @@ class Engine:
         if self._admit(handle, extent, snapshot):
             self._ordered(handle, shell.node.receive, id, handle._peer, snapshot)
         return handle
+
+    def change_weights(self, model: str) -> None:
+        """Say that the weights named `model` compute this pool's KV from now on. Every rank must call it.
+
+        Pending transfers are cancelled, the pool's prefix cache is cleared, and `pool.spec` gets the new name.
+        """
+        self._running()
+        self.pool.new_epoch(self.pool.spec.with_model(model))
 
     async def settle(self, handles: Iterable[Handle]) -> list[Handle]:
         """Those of these handles that are done on every rank, in one order. It waits for the ranks, not the transfers.
@@ -209,16 +220,18 @@ class Engine:
 
     def _hold(self, handle: Handle, extent: Extent, snapshot: Snapshot) -> None:
         writing = handle._key.role is Role.RECEIVE
+        if writing and snapshot.fill_from and handle._peer.startswith("disk://"):
+            raise ValueError("a store keeps only a window's last tokens, so it can't fill an extent with whole_blocks")
         use = self._occupancy.check(snapshot, len(snapshot.prompt) if writing else handle._length, writing=writing)
         extent._pin(writing=writing)
         self._occupancy.enter(use)
-        handle._extent, handle._use, handle._started = extent, use, True
+        handle._extent, handle._snapshot, handle._use, handle._started = extent, snapshot, use, True
         if writing:
             self._lacked[handle._key] = range(snapshot.valid, len(snapshot.prompt))
 
     def _ordered(self, handle: Handle, event: Callable[..., object], *arguments: Any) -> None:
         """Tell the protocol of a call, whose copies must follow the caller's current stream."""
-        mark = (self._caller_mark or self._shell.device.mark()) if handle._started else None
+        mark = self._shell.device.mark() if handle._started else None
         self._held.call(handle._key, mark, partial(self._shell.call, event, *arguments))
 
     def _start(self, handle: Handle, extent: Extent) -> None:
@@ -261,9 +274,22 @@ class Engine:
         if handle._extent is not None and handle._use is not None:
             self._occupancy.leave(handle._use)
             handle._extent._unpin(verdict if handle._use.writing else None)
-        handle._extent, handle._use, handle._number = None, None, finish.number
+            if handle._use.writing and handle._snapshot is not None:
+                handle._extent._received(self.pool, handle._snapshot, tokens)
+        handle._extent, handle._snapshot, handle._use, handle._number = None, None, None, finish.number
         self._reporter.finished(finish, handle._peer, verdict, lacked)
         handle._end(verdict)
+
+    def _epoch_ended(self) -> None:
+        """Runs on the thread that cleared the cache or changed the weights."""
+        if os.getpid() != self._pid or self._closing is not None:
+            return
+        if asyncio._get_running_loop() is not self._shell.loop:
+            self._shell.loop.call_soon_threadsafe(self._epoch_ended)
+            return
+        for key in list(self._handles):
+            self._held.flush(key)
+        self._shell.call(self._shell.node.new_epoch, self.pool.spec)
 
     def _crash(self, _: Exception) -> None:
         self._crashed = True
@@ -276,7 +302,11 @@ class Engine:
             stack.callback(self._stopped)  # when no copy can run any more
             await shell.open(stack)
             self._held = HeldCalls(shell.device, shell.mover.marks)
-            self._opened, self._stack = shell, stack.pop_all()
+            self._opened = shell
+            self.pool.epoch_listeners.append(self._epoch_ended)
+            stack.callback(self.pool.epoch_listeners.remove, self._epoch_ended)
+            self._epoch_ended()  # in case one did while it opened
+            self._stack = stack.pop_all()
 
     async def _close(self) -> None:
         if self._opening is not None and not self._opening.done():

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from kvferry.engine.extent import Extent
+from kvferry.engine.extent import Extent, Snapshot
 from kvferry.engine.protocol.messages import Key
 from kvferry.engine.runtime.occupancy import Use
 from kvferry.engine.verdict import Verdict
@@ -28,6 +28,7 @@ class Handle:
         self._key = key
         self._peer = peer
         self._extent: Extent | None = None
+        self._snapshot: Snapshot | None = None
         self._use: Use | None = None
         self._started = False
         self._ready = self._length = 0  # of a send

@@ -29,7 +29,7 @@ class Occupancy:
         used: dict[str, list[int]] = {}
         for group in pool.held_groups:
             name, space, block_rows = group.name, pool.block_spaces[group.name], pool.block_rows[group.name]
-            table, rows = snapshot.tables[name], group.rows(tokens, snapshot.valid if writing else 0)
+            table, rows = snapshot.tables[name], snapshot.lacking(group, tokens) if writing else group.rows(tokens)
             ids, count = table.tolist(), pool.block_counts[name]
             if ids and not HOLE <= min(ids) <= max(ids) < count:
                 bad = next(block for block in ids if not HOLE <= block < count)

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.protocol import actions as a
+from kvferry.engine.protocol import version1
 from kvferry.engine.protocol.context import Config, slot_bytes
 from kvferry.engine.protocol.limits import CHUNK_BYTES, DIRECT_CHUNK_BYTES
 from kvferry.engine.protocol.messages import TAGS, WIRE_VERSION, Key, Message
@@ -30,7 +31,7 @@ from kvferry.kernels import select
 from kvferry.kernels.table import Digests
 from kvferry.transport.address import Listener, Tcp
 from kvferry.transport.channel import Switchboard
-from kvferry.transport.codec import Codec
+from kvferry.transport.codec import Codec, VersionError
 from kvferry.transport.security import Keys
 from kvferry.transport.threads import in_thread
 
@@ -171,6 +172,18 @@ class Shell:
 
     def lost(self, link: int, detail: str, *, compatible: bool = True) -> None:
         self.report(self.node.link_lost, link, detail, Reason.PEER_LOST if compatible else Reason.INCOMPATIBLE)
+
+    def other_version(self, link: int | None, error: VersionError) -> list[bytes]:
+        config = self.node.context.config
+        if error.version != version1.VERSION:  # an empty frame tells a caller this side's version
+            return list(Codec(WIRE_VERSION, TAGS).encode([])) if link is None else []
+        if link is None:
+            frames, releases = version1.answer_receiver(error.body, config)
+            for release in releases:
+                self.report(self.node.serving.release, release)
+            return frames
+        users = self.node.sources.by_link[link][0].users if link in self.node.sources.by_link else {}
+        return version1.answer_sender([user.key.id for user in users], self.node.group.owner or config.life)
 
     def copied(self, job: a.Job, digests: Digests | None) -> None:
         self.report(self.node.copied, job, digests)

@@ -86,8 +86,8 @@ def _first_held(group: Group, pool: KVPool, snapshot: Snapshot, tokens: int) -> 
     """The row from which a group's blocks can be trusted."""
     if group.kind != "window":
         return 0
-    if group.name not in snapshot.held_from:  # a receive may have filled its blocks, and that brings only the window
-        return group.rows(tokens).start
+    if not snapshot.tracked:  # a host may have reused the blocks that the window has left
+        return max(group.rows(tokens).start, snapshot.held_from[group.name])
     block_rows = pool.block_rows[group.name]
     holes = np.flatnonzero(snapshot.tables[group.name][: -(-tokens // block_rows)] == HOLE)
     return max((int(holes[-1]) + 1) * block_rows if len(holes) else 0, snapshot.held_from[group.name])

@@ -3,12 +3,20 @@
 import enum
 import types
 import typing
+import zlib
 from functools import cache
+
+import msgpack
 
 from kvferry.engine.protocol.messages import TAGS, WIRE_VERSION
 from kvferry.transport.codec import MAX_TEXT_CHARS, Codec, PeerError
 
 CODEC = Codec(WIRE_VERSION, TAGS)
+
+
+def framed(batch, version=WIRE_VERSION):
+    """Any bytes under a right checksum, so that they reach the decoder's other checks."""
+    return msgpack.packb([version, [zlib.crc32(batch), batch]])
 
 
 def check_frame(frame):

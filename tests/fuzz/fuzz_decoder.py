@@ -8,16 +8,24 @@ import tempfile
 from pathlib import Path
 
 import atheris
+import msgpack
 
 with atheris.instrument_imports(include=["kvferry.transport.codec"]):
-    from frame_checks import CODEC, TAGS, check_frame, example
+    from frame_checks import CODEC, TAGS, check_frame, example, framed
+
+
+def check(data):
+    """As a frame, and as the batch inside one, since the fuzzer can't guess a checksum."""
+    check_frame(data)
+    check_frame(framed(data))
 
 
 def main():
     with tempfile.TemporaryDirectory(prefix="kvferry-corpus-") as corpus:
         for kind in TAGS.values():
-            Path(corpus, kind.__name__).write_bytes(*CODEC.encode([example(kind)]))
-        atheris.Setup([*sys.argv, corpus], check_frame)
+            [frame] = CODEC.encode([example(kind)])
+            Path(corpus, kind.__name__).write_bytes(msgpack.unpackb(frame)[1][1])
+        atheris.Setup([*sys.argv, corpus], check)
         atheris.Fuzz()
 
 

@@ -7,7 +7,7 @@ import typing
 
 import msgpack
 import pytest
-from frame_checks import CODEC, check_frame, example, parts
+from frame_checks import CODEC, check_frame, example, framed, parts
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -38,7 +38,7 @@ def values(kind):
 
 
 def frame_of(*items, version=m.WIRE_VERSION):
-    return msgpack.packb([version, items])
+    return framed(msgpack.packb(items), version)
 
 
 def places(value, path=()):
@@ -64,9 +64,19 @@ def test_messages_come_back_as_they_went(messages):
 def test_a_damaged_frame_is_refused_or_valid(message, edits):
     [frame] = CODEC.encode([message])
     assert all(check_frame(frame[:length]) is None for length in range(len(frame)))
+    batch = msgpack.unpackb(frame)[1][1]
     for at, length, new in edits:
-        at %= len(frame) + 1
-        check_frame(frame := frame[:at] + new + frame[at + length :])
+        at %= len(batch) + 1
+        check_frame(framed(batch := batch[:at] + new + batch[at + length :]))
+
+
+@seeded
+@given(values(m.Message))
+def test_a_frame_with_any_one_bit_flipped_is_refused(message):
+    [frame] = CODEC.encode([message])
+    number = int.from_bytes(frame)
+    flipped = [check_frame((number ^ 1 << bit).to_bytes(len(frame))) for bit in range(8 * len(frame))]
+    assert all(messages in (None, [message]) for messages in flipped)  # a number has more than one encoding
 
 
 @pytest.mark.parametrize("tag", m.TAGS)
@@ -83,16 +93,18 @@ def test_a_value_of_any_type_in_any_field_is_refused_or_valid(tag):
     "frame",
     [
         pytest.param(b"", id="empty"),
+        pytest.param(framed(b"\x07"), id="a batch that is no array"),
         pytest.param(b"\x07", id="a bare integer"),
         pytest.param(b"\x82\xa1a", id="a cut-off map"),
         pytest.param(pickle.dumps(m.Renew()), id="a pickle"),
         pytest.param(frame_of([5]) + b"\0", id="trailing bytes"),
         pytest.param(frame_of([5], [99]), id="an unknown tag after a good message"),
         pytest.param(frame_of([5, 0]), id="a field too many"),
-        pytest.param(b"\x92\x01\x91\x92\x01\xa1\xff", id="not UTF-8"),
+        pytest.param(framed(b"\x91\x93\x0e\xa4miss\xa1\xff"), id="not UTF-8"),
         pytest.param(b"\x91" * 100_000, id="deep nesting"),
-        pytest.param(b"\x92\x01\xdd\xff\xff\xff\xff", id="an array that claims 4 billion items"),
-        pytest.param(b"\x92\x01\xc6\xff\xff\xff\xff", id="bytes that claim 4 GiB"),
+        pytest.param(framed(b"\x91" * 100_000), id="deep nesting in a batch"),
+        pytest.param(framed(b"\xdd\xff\xff\xff\xff"), id="an array that claims 4 billion items"),
+        pytest.param(b"\x92\x02\x92\x00\xc6\xff\xff\xff\xff", id="bytes that claim 4 GiB"),
         pytest.param(frame_of(*[[5]] * (MAX_ITEMS + 1)), id="too many items"),
     ],
 )
@@ -106,7 +118,7 @@ def test_a_frame_past_the_limit_is_refused_by_name():
 
 
 def test_a_frame_of_tiny_arrays_cannot_blow_up_memory():
-    frame = b"\x92\x01\xdc\x00\x40" + (b"\xdc\xff\xff" + b"\x91\0" * 0xFFFF) * 64
+    frame = framed(b"\xdc\x00\x40" + (b"\xdc\xff\xff" + b"\x91\0" * 0xFFFF) * 64)
     tracemalloc.start()
     try:
         with pytest.raises(PeerError, match=r"at most \d+ arrays"):

@@ -82,7 +82,7 @@ async def test_knowing_the_public_key_does_not_open_the_control_port(guard, monk
             Keys(SECRET).dial(sock)
             sock.curve_publickey, sock.curve_secretkey = zmq.curve_keypair()
             sock.connect(prefill.address)
-            await sock.send(next(Codec(WIRE_VERSION, TAGS).encode([Hello(SPEC.fingerprint)])))
+            await sock.send(next(Codec(WIRE_VERSION, TAGS).encode([Hello()])))
             assert bool(await sock.poll(500 if guard else 10_000)) is not guard
 
 

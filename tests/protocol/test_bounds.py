@@ -52,7 +52,7 @@ def exchange(sender, receiver):
 
 def greeted():
     node = make_node(1)
-    node.handle(1, m.Hello(SPEC.fingerprint))
+    node.handle(1, m.Hello())
     node.take_actions()
     return node
 
@@ -106,7 +106,7 @@ def test_claims_on_unknown_ids_are_bounded_and_go_with_their_link(limit, value, 
     monkeypatch.setattr(limits, limit, value)
     node = greeted()
     for number in range(20_000):
-        node.handle(1, m.Claim(f"{number:05}", 2))
+        node.handle(1, m.Claim(f"{number:05}", 2, SPEC.fingerprint))
     refusals = [action.message for action in node.take_actions()]
     assert (node.holdings()["parked"], len(refusals)) == (kept, 20_000 - kept)
     assert all(refusal.reason == "overloaded" and detail in refusal.detail for refusal in refusals)

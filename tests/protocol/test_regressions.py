@@ -51,7 +51,7 @@ def test_the_longest_id_fits_in_every_frame_that_quotes_it():
 def test_a_peers_spec_may_hold_text_that_utf8_cannot():
     def tamper(end, message):
         if type(message) is Welcome:
-            return [message._replace(spec=message.spec.replace(b'"model": "full"', rb'"model": "\ud800"'))]
+            return [message._replace(spec=message.spec.replace(b'"encoding": ""', rb'"encoding": "\ud800"'))]
         return [message]
 
     assert Scene(tamper=tamper).transfer().reason == "incompatible"

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from kvferry.engine import Buffer, CacheSpec, Group, Shard
+from kvferry.engine.layout.pool import Epoch
 
 MAX_TOKENS = 72
 BLOCKS = 128
@@ -100,12 +101,16 @@ class Pool:
 
     def __init__(self, spec, shard, block_tokens, random):
         self.spec, self._random = spec, random
+        self.epoch, self.skipped = Epoch(), {}
         self._held, self.block_rows, self._slots = _geometry(SPECS.index(spec), shard, block_tokens)
         self.held_groups = [group for group in spec.groups if group.name in self._held]
         self.block_counts = dict.fromkeys(self.block_rows, BLOCKS)
         self.block_spaces = {name: name for name in self.block_rows}
         self.pages = {name: self.noise(BLOCKS * self.block_rows[name]).copy() for name in self._held}
         self.views = {b.name: _States(self.pages["state"]) for b in shard.buffers(spec) if b.group == "state"}
+
+    def claim(self):
+        """A simulated process never forks."""
 
     def by_group(self, values):
         return dict(values)
