@@ -1,32 +1,13 @@
 """The connector's two halves, with real engines and sockets, and no vLLM."""
 
-import logging
 import shutil
-from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from vllm_standins import ASK, BLOCK, HEADS, WIDTH, Instance, Request, settings
+from vllm_standins import ASK, BLOCK, HEADS, WIDTH, Request
 
 TOKEN_BYTES = 2 * HEADS * WIDTH * 4
 STALE = {"chances": {"stale": 1}}
-
-
-@pytest.fixture
-def start():
-    with ExitStack() as stack:
-
-        def start(extra=(), role="kv_both", **options):
-            instance = Instance(settings(role, **{"chunk_bytes": 4096, "timeout_s": 120} | dict(extra)), **options)
-            stack.callback(instance.close)
-            return instance
-
-        yield start
-
-
-@pytest.fixture
-def store(tmp_path):
-    return {"store_path": str(tmp_path / "store"), "store_max_bytes": 1 << 26}
 
 
 def pages(instance, blocks):
@@ -67,6 +48,41 @@ def test_a_window_ends_before_the_token_that_is_computed_again(start):
     assert not decode.failed
 
 
+@pytest.mark.parametrize("length", [20, 40, 100, 112, 113])
+@pytest.mark.parametrize(("sender", "receiver"), [(16, {}), (32, {"block": 8}), (8, {"block": 32, "parts": 2})])
+def test_every_row_that_vllm_caches_of_a_window_was_loaded(start, sender, receiver, length):
+    prefill, decode = start(windows=(None, 32), block=sender), start(windows=(None, 32), **receiver)
+    request = Request(length, prefill.prefill(Request(length, ASK)))
+    assert decode.admit(request) == length - 1
+    decode.wait(request)
+    assert not decode.failed
+    assert decode.holds(request, length - 1)
+    assert decode.holds_cached(request, length - 1)
+    if sender >= decode.block:  # no block had to be kept out of the cache
+        assert not decode.cache.single_type_managers[1].num_cached_block
+
+
+@pytest.mark.parametrize("starts", [None, "x", [[31]], [[[], 0]]])
+def test_a_ticket_that_names_no_window_start_still_loads(start, starts):
+    prefill, decode = start(windows=(32,)), start(windows=(32,))
+    request = Request(100, prefill.prefill(Request(100, ASK)) | {"remote_window_starts": starts})
+    decode.admit(request)
+    decode.wait(request)
+    assert decode.holds(request, 99)
+    assert decode.holds_cached(request, 99)
+
+
+@pytest.mark.parametrize(("block", "offered"), [(32, True), (8, False)])
+def test_a_block_that_was_loaded_in_part_is_not_offered_on(start, block, offered):
+    prefill, middle = start(windows=(32,), block=block), start(windows=(32,), block=32)
+    request = Request(110, prefill.prefill(Request(110, ASK)) | ASK)
+    middle.admit(request)
+    middle.wait(request)
+    middle.scheduler.allocated(request, (), 0)
+    request.num_computed_tokens = 110
+    assert middle.finish(request)[1]["do_remote_prefill"] is offered
+
+
 def test_a_window_whose_start_was_freed_is_not_offered(start):
     assert not start(windows=(None, 32)).prefill(Request(95, ASK))["do_remote_prefill"]
 
@@ -104,7 +120,9 @@ def test_with_several_groups_the_whole_request_fails(start):
     decode.admit(request)
     decode.wait(request)
     assert (decode.failed, decode.bad_blocks) == ({request.request_id}, set())
-    assert not any(decode.tensors[0][f"layers.{n}.attn"][request.blocks[n % 2]].any() for n in range(4))
+    assert not any(
+        decode.tensors[0][f"layers.{n}.attn"][[b for b in request.blocks[n % 2] if b]].any() for n in range(4)
+    )
 
 
 @pytest.mark.parametrize(
@@ -256,6 +274,13 @@ def test_a_failed_transfer_falls_back_on_the_store(start, store):
     assert decode.holds(request, 96)
 
 
+def test_a_second_load_that_finds_no_room_is_not_offered_again(start, store):
+    decode, request = saved(start, store), Request(100, {"do_remote_prefill": True})
+    decode.admit(request)
+    decode.wait(request)
+    assert [decode.scheduler.match(request, 0) for _ in range(2)] == [96, 0]
+
+
 def test_a_prefix_that_vanishes_after_its_match_is_tried_once(start, store):
     instance, request = saved(start, store), Request(100)
     assert instance.admit(request) == 96
@@ -271,16 +296,6 @@ def test_damaged_files_are_counted(start, store):
     assert instance.admit(request) == 96
     instance.wait(request)
     assert instance.samples["files_damaged",] == 1
-
-
-def test_the_store_is_left_when_the_weights_may_have_changed(start, store, caplog):
-    instance = saved(start, store)
-    with caplog.at_level(logging.WARNING):
-        instance.scheduler.leave_store()
-    assert instance.admit(Request(100)) == 0
-    instance.prefill(Request(100, seed=1))
-    assert instance.workers[0].engine.stats()["sends"] == {"verified": 1}
-    assert "not used again" in caplog.text
 
 
 def test_the_store_refuses_sliding_windows(start, store):

@@ -9,7 +9,18 @@ from pathlib import Path
 
 import pytest
 from support import free_port
-from vllm_servers import BLOCK_BYTES, BLOCK_TOKENS, START_S, Rig, Server, blocks, completion, prompt, until
+from vllm_servers import (
+    BLOCK_BYTES,
+    BLOCK_TOKENS,
+    START_S,
+    Rig,
+    Server,
+    blocks,
+    completion,
+    prompt,
+    random_llama,
+    until,
+)
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(3 * START_S)]
 
@@ -260,6 +271,50 @@ def test_a_restarted_instance_hits_the_disk_store(rig, stack, plain, tmp_path):
     second.drain()
     assert second.ended("load") == 1
     assert second.metric("kvferry_tokens_refused_total") > 0
+
+
+def test_weights_that_change_in_place(rig, stack, plain, tmp_path):
+    new = random_llama(tmp_path / "new", seed=1)
+    store = {"store_path": str(tmp_path / "store"), "store_max_bytes": 1 << 30}
+    prefill = rig.serve(stack, "reloaded", "kv_both", **store)
+    decode = rig.serve(stack, "reloaded-later", "kv_consumer", "--tensor-parallel-size", 2)
+    started_new = rig.serve(stack, "started-new", "kv_both", model=new)
+    tokens, other = prompt(200, seed=40), prompt(200, seed=41)
+    old_answer, new_answer = plain.answer(tokens), started_new.ready().answer(tokens)
+    assert not old_answer.matches(new_answer)
+
+    def loads_for(answer):
+        before = prefill.ended("load")
+        assert prefill.answer(tokens).matches(answer)
+        prefill.drain()
+        return prefill.ended("load") - before
+
+    def pause_and_resume():
+        prefill.post("/pause", None)
+        prefill.post("/resume", None)
+
+    prefill.ready()
+    assert loads_for(old_answer) == 0
+    pause_and_resume()
+    assert loads_for(old_answer) == 1
+
+    prefill.reload(new)  # with no pause, no reset and no version
+    assert loads_for(new_answer) == 0
+    assert decode.ready().answer(tokens, **prefill.prefill(tokens)).matches(old_answer)
+    until(lambda: decode.ended("receive", "incompatible") == 1)
+    pause_and_resume()
+    assert loads_for(new_answer) == 1
+
+    decode.post("/pause", None)
+    decode.reload(new)
+    decode.post("/update_weight_version", {"new_version": "1"})
+    decode.post("/resume", None)
+    assert decode.answer(tokens, **prefill.prefill(tokens)).matches(new_answer)
+    assert started_new.answer(other, **prefill.prefill(other)).matches(decode.answer(other))
+    until(lambda: decode.ended("receive") == started_new.ended("receive") == 1)
+
+    prefill.reload(rig.model)
+    assert loads_for(old_answer) == 1
 
 
 def test_vllm_router_drives_a_real_model(rig, stack):

@@ -1,4 +1,4 @@
-"""What the connector accepts and refuses: versions, settings, layouts, weights, salts and tickets."""
+"""What the connector accepts and refuses: versions, settings, layouts, weights and tickets."""
 
 import sys
 from types import SimpleNamespace as Object
@@ -6,17 +6,18 @@ from types import SimpleNamespace as Object
 import pytest
 import torch
 from safetensors.torch import save_file
-from vllm_standins import Request, cache_spec, rank_of, settings, spec_of, window_spec
+from vllm_standins import cache_spec, rank_of, settings, spec_of, window_spec
 
 from kvferry.engine.hosts import vllm as package
 from kvferry.engine.hosts.vllm import layout
-from kvferry.engine.hosts.vllm.handshake import Ticket, read_ticket, write_ticket
-from kvferry.engine.hosts.vllm.identity import numerics_of, salt_of, weights_of
+from kvferry.engine.hosts.vllm.handshake import Offered, Ticket, read_ticket, write_ticket
+from kvferry.engine.hosts.vllm.identity import numerics_of, weights_of
 from kvferry.engine.hosts.vllm.versions import OPT_IN, require_supported
 from kvferry.transport.address import Tcp
 
 STORE = {"store_path": "kv", "store_max_bytes": 1}
 TICKET = Ticket("abc", Tcp("127.0.0.1", 5600))
+OFFERED = Offered({}, None)
 
 
 @pytest.fixture(autouse=True)
@@ -80,13 +81,18 @@ def test_each_worker_has_two_ports_of_its_own():
         (cache_spec(tokens_per_state=4), {}, "one entry for each token"),
         (cache_spec(num_heads=8), {}, "one entry for each token"),
         (cache_spec(), {"backend": "ROCM_ATTN"}, "back end ROCM_ATTN"),
+        (cache_spec(), {"backend": "AITER"}, "AiterFlashAttentionBackend packs it, which calls itself FLASH_ATTN"),
+        (cache_spec(num_heads=2, num_kv_heads=2, num_head_slots=2), {}, "sets num_head_slots to 2"),
+        (cache_spec(state_content_bytes=656), {}, "sets state_content_bytes"),
+        (cache_spec(attention_chunk_size=64), {}, "sets attention_chunk_size"),
+        (cache_spec(added_later=0), {}, "sets added_later to 0"),
         (cache_spec(), {"parts": 3}, "is not 48 blocks"),
         (window_spec(64), {"backend": "CPU_ATTN"}, "sliding window"),
     ],
 )
 def test_a_layout_that_is_not_understood_is_refused(spec, options, message):
     with pytest.raises(ValueError, match=f"layer 'layers.0.attn': .*{message}"):
-        layout.read_pages(*rank_of([spec], **options))
+        layout.read_layers(*rank_of([spec], **options))
 
 
 @pytest.mark.parametrize(
@@ -120,6 +126,28 @@ def test_the_fingerprint_covers_weights_and_packing():
 def test_the_fingerprint_does_not_depend_on_sharding(tp, heads):
     sharded = spec_of(*rank_of([cache_spec(num_heads=heads, num_kv_heads=heads)], tp=tp))
     assert sharded.fingerprint == spec_of(*rank_of([cache_spec()])).fingerprint
+
+
+def test_amds_fp8_has_another_fingerprint_than_nvidias():
+    def fingerprints(mode):
+        spec, formats = cache_spec(kv_quant_mode=Object(name=mode)), (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+        return {spec_of(*rank_of([spec], fp8=fp8)).fingerprint for fp8 in formats}
+
+    assert (len(fingerprints("FP8_PER_TENSOR")), len(fingerprints("NONE"))) == (2, 1)
+
+
+def test_a_layer_may_have_other_heads_than_the_model():
+    model = torch.nn.ModuleList(torch.nn.Sequential(torch.nn.Module(), torch.nn.Module()) for _ in range(2))
+    for index, ((projection, attention), heads) in enumerate(zip(model, (8, 1), strict=True)):
+        projection.total_num_kv_heads, attention.layer_name = heads, f"layers.{index}.attn"
+
+    def heads(**options):
+        rank = rank_of([cache_spec(num_heads=1, num_kv_heads=1)], tp=8, total_heads=2, **options)
+        return [buffer.heads for buffer in spec_of(*rank).buffers]
+
+    assert heads(layer_heads=layout.heads_of_layers([model])) == [8, 1]
+    assert heads(per_layer=[{"total_num_kv_heads": 8}, {}]) == [8, 8]  # unknown, so no rank stands in for another
+    assert heads() == [2, 2]
 
 
 def test_mla_has_one_head_on_any_number_of_ranks():
@@ -165,26 +193,8 @@ def test_flags_that_change_the_kv_are_told_apart():
     assert len({numerics_of(model_config("m", **change)) for change in changes}) == len(changes)
 
 
-def test_the_salt_covers_all_that_decides_the_kv():
-    def image(identifier, offset):
-        return [Object(identifier=identifier, mm_position=Object(offset=offset, length=4))]
-
-    def requests():
-        yield Request(8)
-        yield from (Request(8, cache_salt=salt) for salt in "ab")
-        yield from (
-            Request(8, lora_request=Object(lora_name=name, lora_path=path)) for name, path in ("ax", "bx", "ay")
-        )
-        yield from (Request(8, mm_features=image(*place)) for place in (("a", 0), ("b", 0), ("a", 1)))
-        yield from (Request(8, prompt_embeds=torch.full((8, 4), n, dtype=torch.bfloat16)) for n in (1, 2))
-
-    salts = [salt_of(request) for request in requests()]
-    assert len(set(salts)) == len(salts)
-    assert salts == [salt_of(request) for request in requests()]
-
-
 def test_a_ticket_is_read_as_it_was_written():
-    assert read_ticket(write_ticket(TICKET, "engine", [[1]], 5), beyond_loopback=False) == TICKET
+    assert read_ticket(write_ticket(TICKET, OFFERED, "engine", [[1]], 5), beyond_loopback=False) == TICKET
 
 
 @pytest.mark.parametrize(
@@ -197,9 +207,9 @@ def test_a_ticket_is_read_as_it_was_written():
 )
 def test_a_bad_ticket_names_its_key(key, value):
     with pytest.raises(ValueError, match=key):
-        read_ticket(write_ticket(TICKET, "engine", [[1]], 5) | {key: value}, beyond_loopback=False)
+        read_ticket(write_ticket(TICKET, OFFERED, "engine", [[1]], 5) | {key: value}, beyond_loopback=False)
 
 
 def test_a_guarded_instance_takes_tickets_of_other_machines():
     ticket = Ticket("abc", Tcp("2001:db8::1", 5600))
-    assert read_ticket(write_ticket(ticket, "engine", [[1]], 5), beyond_loopback=True) == ticket
+    assert read_ticket(write_ticket(ticket, OFFERED, "engine", [[1]], 5), beyond_loopback=True) == ticket

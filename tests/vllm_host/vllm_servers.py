@@ -43,6 +43,7 @@ ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # a single rank shares the scheduler's process, as it does on a GPU
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_SERVER_DEV_MODE": "1",  # for /pause and /collective_rpc
 }
 
 
@@ -116,7 +117,7 @@ class Server:
     def post(self, path, body):
         status, text = self.call("POST", path, body)
         assert status == 200, f"{text}\n{self.log.read_text()[-8000:]}"
-        return json.loads(text)
+        return text and json.loads(text)
 
     def answers(self, tokens, **fields):
         choices = self.post("/v1/completions", completion(tokens, **fields))["choices"]
@@ -130,6 +131,9 @@ class Server:
         asked = {"do_remote_decode": True, "do_remote_prefill": False, "remote_host": None, "remote_port": None}
         body = completion(tokens, max_tokens=1, kv_transfer_params=asked, **fields)
         return {"kv_transfer_params": self.post("/v1/completions", body)["kv_transfer_params"]}
+
+    def reload(self, folder):
+        self.post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
 
     def metric(self, name, **labels):
         """The sum of the series of /metrics that have these labels."""
@@ -176,14 +180,14 @@ class Rig:
             name: str(folder / name) for name in ("NUMBA_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT")
         }
         self.environment = inherited | ENVIRONMENT | caches | {"PYTHONPATH": str(imports)}
-        self.model = _random_llama(folder / "model")
+        self.model = random_llama(folder / "model")
 
     def serve(self, stack: ExitStack, name, role=None, *flags, model=None, transfer=(), **extra):
         """Returns at once, so that servers start side by side. Without a role there is no connector."""
         port = free_port()
         command = [self.python, "-m", "vllm.entrypoints.cli.main", "serve", model or self.model, "--port", port]
         command += [part for flag, value in FLAGS.items() if flag not in flags for part in (flag, value)]
-        command += [*flags] + ([] if model else ["--skip-tokenizer-init"])
+        command += [*flags] + ([] if isinstance(model, str) else ["--skip-tokenizer-init"])  # a folder has none
         # On a CPU, only the warm-up of a traced model gives a later pipeline stage its input buffers.
         traced = "--compilation-config", '{"mode": 2, "backend": "eager"}'
         command += traced if "--pipeline-parallel-size" in flags else ["--enforce-eager"]
@@ -202,11 +206,11 @@ class Rig:
         return server
 
 
-def _random_llama(folder):
+def random_llama(folder, seed=0):
     """Four KV heads divide among two ranks, and large weights make each answer depend on the whole prompt."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 4}
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=4, initializer_range=0.1)).save_pretrained(folder)
     return folder

@@ -9,17 +9,21 @@ NULL_BLOCK = 0
 """What vLLM puts in a block table where a sliding window has moved on."""
 
 
-class Span(NamedTuple):
-    """An extent in vLLM's terms: a table of the scheduler's block ids for each cache group."""
+class RequestBlocks(NamedTuple):
+    """An extent in vLLM's terms: a table of the scheduler's block ids for each cache group.
+
+    With `whole_blocks`, a load fills each block of a window group, and not only the window's rows.
+    """
 
     tokens: list[int]
     blocks: Sequence[list[int]]
     salt: bytes
     valid_tokens: int
+    whole_blocks: bool = False
 
 
-class Claim(NamedTuple):
-    """A request is queued: keep its offer's lease alive."""
+class QueueReceive(NamedTuple):
+    """A request is queued: claim its offer, which keeps the lease alive."""
 
     request: str
     id: str
@@ -27,10 +31,10 @@ class Claim(NamedTuple):
 
 
 class Load(NamedTuple):
-    """Fetch a span from the store, or without `store_id` from the request's claim. It fails if there is none."""
+    """Fetch an extent from the store, or without `store_id` from the request's claim. It fails if there is none."""
 
     request: str
-    span: Span
+    extent: RequestBlocks
     store_id: str | None = None
 
 
@@ -41,11 +45,17 @@ class Drop(NamedTuple):
 
 
 class HandOver(NamedTuple):
-    """A request has ended. Report it once it has been offered and saved; each of those is an id and a span."""
+    """A request has ended. Report it once it has been offered and saved; each of those is an id and an extent."""
 
     request: str
-    offer: tuple[str, Span] | None
-    save: tuple[str, Span] | None
+    offer: tuple[str, RequestBlocks] | None
+    save: tuple[str, RequestBlocks] | None
 
 
-Command: TypeAlias = Claim | Load | Drop | HandOver
+class ChangeWeights(NamedTuple):
+    """The weights have this name from now on. Every transfer that has not been reported fails."""
+
+    name: str
+
+
+Command: TypeAlias = QueueReceive | Load | Drop | HandOver | ChangeWeights

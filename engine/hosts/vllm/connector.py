@@ -10,15 +10,21 @@ import torch
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 from vllm.logger import init_logger
+from vllm.platforms import current_platform
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.worker.worker_base import WorkerBase
 
 from kvferry.engine.hosts.vllm import layout
 from kvferry.engine.hosts.vllm.commands import Command
 from kvferry.engine.hosts.vllm.identity import numerics_of, weights_of
 from kvferry.engine.hosts.vllm.prometheus import PromMetrics, Stats
+from kvferry.engine.hosts.vllm.salts import Salts, hashes_media
 from kvferry.engine.hosts.vllm.scheduler import SchedulerHalf
 from kvferry.engine.hosts.vllm.settings import Settings
-from kvferry.engine.hosts.vllm.worker import Place, WorkerHalf
+from kvferry.engine.hosts.vllm.watch import WeightWatch, calling
+from kvferry.engine.hosts.vllm.weights import models_of
+from kvferry.engine.hosts.vllm.worker import WorkerHalf, WorkerRank
 from kvferry.engine.layout.spec import CacheSpec
 
 log = init_logger("vllm.kvferry")
@@ -59,7 +65,19 @@ class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Ready]) -> None:
         ready, engine_id = metadata[0, 0], self._kv_transfer_config.engine_id
         spec = CacheSpec.from_dict(ready.spec)
-        self._scheduler = SchedulerHalf(self._settings, spec, ready.address, engine_id, self._block_tokens)
+        salts = Salts(hashes_media=hashes_media(self._vllm_config))
+        if (core := calling(EngineCore)) is None:
+            log.warning("this scheduler has no EngineCore, so kvferry can't notice if the weights change")
+        self._scheduler = SchedulerHalf(
+            self._settings,
+            spec,
+            ready.address,
+            engine_id,
+            self._block_tokens,
+            cache=self._kv_cache_manager,
+            salts=salts,
+            weights=WeightWatch(core, spec.model, salts).name if core else lambda: spec.model,
+        )
         log.info("kvferry listens at %s for %s, packed as %s", ready.address, spec.model, spec.encoding)
 
     def on_new_request(self, request: Any) -> None:
@@ -90,7 +108,7 @@ class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         return self._scheduler.finished(request, block_ids)
 
     def reset_cache(self) -> bool:
-        self._scheduler.leave_store()
+        """The store stays, because each of its entries is named by the weights that made it."""
         return True
 
     # In each worker.
@@ -98,15 +116,20 @@ class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         config, tp, pp = self._vllm_config, get_tp_group(), get_pp_group()
         rank = pp.rank_in_group * tp.world_size + tp.rank_in_group
-        place = Place(rank, pp.world_size * tp.world_size, config.parallel_config.data_parallel_index, _gather)
-        pages = layout.read_pages(config, self._kv_cache_config, kv_caches)
+        worker_rank = WorkerRank(
+            rank, pp.world_size * tp.world_size, config.parallel_config.data_parallel_index, _gather
+        )
+        worker = calling(WorkerBase)
+        heads = layout.heads_of_layers(models_of(worker) if worker else [])
+        platform = layout.Platform(current_platform.fp8_dtype(), heads)
+        parts = layout.read_layers(config, self._kv_cache_config, kv_caches, platform)
         weights = self._settings.weights
         if weights is None and rank == 0:
             weights = weights_of(config.model_config, config.load_config.load_format)
-        layers = [layer for held in _gather([part.layer for part in pages]) for layer in held]
+        layers = [layer for held in _gather([part.layer for part in parts]) for layer in held]
         spec = layout.whole_spec(_gather(weights)[0], numerics_of(config.model_config), layers)
-        pool = layout.wrap_pages(spec, pages, tp.rank_in_group, tp.world_size)
-        self._worker = WorkerHalf(self._settings, pool, place, self._block_tokens)
+        pool = layout.wrap_layers(spec, parts, tp.rank_in_group, tp.world_size)
+        self._worker = WorkerHalf(self._settings, pool, worker_rank, self._block_tokens)
 
     def get_handshake_metadata(self) -> Ready:
         return Ready(self._half.engine.pool.spec.to_dict(), self._half.engine.address)

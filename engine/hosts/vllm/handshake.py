@@ -22,8 +22,21 @@ class Ticket(NamedTuple):
     peer: Tcp
 
 
-def write_ticket(ticket: Ticket, engine_id: str, blocks: Sequence[list[int]], tokens: int) -> dict[str, Any]:
-    """A decode instance reads only the id, the host and the port. The rest is for routers that look."""
+class Offered(NamedTuple):
+    """What a ticket says of its offer, so that a decode instance asks only for what it can get.
+
+    `window_starts` has, for each size of window, the first row that the prefill instance still holds.
+    `content_salt` names the content of the prompt's media.
+    """
+
+    window_starts: Mapping[int, int]
+    content_salt: str | None
+
+
+def write_ticket(
+    ticket: Ticket, offered: Offered, engine_id: str, blocks: Sequence[list[int]], tokens: int
+) -> dict[str, Any]:
+    """The engine's id, the blocks and the count of tokens are only for routers that look."""
     return {
         "do_remote_prefill": True,
         "do_remote_decode": False,
@@ -33,7 +46,17 @@ def write_ticket(ticket: Ticket, engine_id: str, blocks: Sequence[list[int]], to
         "remote_port": ticket.peer.port,
         "remote_block_ids": list(blocks),
         "remote_num_tokens": tokens,
+        "remote_window_starts": [list(pair) for pair in offered.window_starts.items()],
+        "remote_content_salt": offered.content_salt,
     }
+
+
+def read_offered(params: Mapping[str, Any]) -> Offered:
+    """What is missing or malformed is left out, since a load can do without it."""
+    starts, salt = params.get("remote_window_starts"), params.get("remote_content_salt")
+    pairs = [pair for pair in starts if isinstance(pair, list)] if isinstance(starts, list) else []
+    starts = {pair[0]: pair[1] for pair in pairs if [*map(type, pair)] == [int, int]}
+    return Offered(starts, salt if isinstance(salt, str) else None)
 
 
 def read_ticket(params: Mapping[str, Any], *, beyond_loopback: bool) -> Ticket:

@@ -1,4 +1,4 @@
-"""What decides a request's KV besides its tokens: the model, for the fingerprint, and the request, for the salt."""
+"""The model's part of the fingerprint: its flags, and the name of the checkpoint that it was read from."""
 
 from __future__ import annotations
 
@@ -6,30 +6,24 @@ import hashlib
 import json
 import os
 import re
+from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
-from typing import Any, BinaryIO
-
-import torch
+from typing import Any, BinaryIO, NamedTuple
 
 _SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$")
 _WEIGHT_SUFFIXES = ".bin", ".gguf", ".pt", ".pth", ".safetensors"
+_IDLE_CONFIG_KEYS = "_name_or_path", "transformers_version", "use_cache"
 _SAMPLE_BYTES = 1024
 _EVEN_SAMPLES = 1024
 
 
-def salt_of(request: Any) -> bytes:
-    """The inputs that vLLM adds to its own block hashes. Empty for a request that has none.
+class Checkpoint(NamedTuple):
+    """The files that weights were read from. `name` is None unless they are safetensors on this machine."""
 
-    Do not keep it: a request with streaming input gains media as it goes.
-    """
-    lora = request.lora_request and (request.lora_request.lora_name, request.lora_request.lora_path)
-    media = [(m.identifier, int(m.mm_position.offset), int(m.mm_position.length)) for m in request.mm_features]
-    embeddings = None
-    if request.prompt_embeds is not None:
-        data = request.prompt_embeds.detach().cpu().contiguous().view(torch.uint8).numpy()
-        embeddings = hashlib.sha256(data).hexdigest(), request.prompt_is_token_ids
-    parts = request.cache_salt or None, lora, media, embeddings
-    return hashlib.sha256(json.dumps(parts).encode()).digest() if any(parts) else b""
+    name: str | None
+    config: str
+    tensors: frozenset[str]
 
 
 def numerics_of(model_config: Any) -> str:
@@ -52,18 +46,53 @@ def numerics_of(model_config: Any) -> str:
 
 def weights_of(model_config: Any, load_format: str) -> str:
     """A name that is equal for equal weights, wherever they lie: a Hub commit, or else a digest of the files."""
-    path = Path(model_config.model)
-    if load_format != "dummy" and not model_config.model_weights:  # else `model` holds only the config
-        if snapshot := _SNAPSHOT.search(str(path.resolve())):
-            return f"{snapshot[1].replace('--', '/')}@{snapshot[2]}"
-        if files := sorted(file for file in (path, *path.glob("*")) if _holds_weights(file)):
-            return f"files@{_digest([*files, *path.glob('config.json')])}"
+    if _reads_files(model_config, load_format):
+        if name := _name_files(Path(model_config.model)):
+            return name
         if commit := getattr(model_config.revision, "resolved", None):
             return f"{model_config.model}@{commit}"
     raise ValueError(
         f"can't tell which revision of the weights {model_config.model!r} holds: "
         'name it in kv_connector_extra_config, like "weights": "llama-3-8b@r1"'
     )
+
+
+def checkpoint_of(model_config: Any, load_format: str) -> Checkpoint:
+    config = ""
+    with suppress(OSError, ValueError):  # the files may be gone by now
+        if folder := folder_of(model_config.model, "config.json", getattr(model_config.revision, "resolved", None)):
+            keys = json.loads((folder / "config.json").read_bytes())
+            config = json.dumps({key: keys[key] for key in keys if key not in _IDLE_CONFIG_KEYS}, sort_keys=True)
+            if _reads_files(model_config, load_format) and (files := list(folder.glob("*.safetensors"))):
+                tensors: set[str] = set()
+                for path in files:
+                    with path.open("rb") as file:
+                        tensors.update(_header(file)[1])
+                return Checkpoint(_name_files(folder), config, frozenset(tensors))
+    return Checkpoint(None, config, frozenset())
+
+
+def folder_of(name: str, file: str, revision: str | None = None) -> Path | None:
+    """The folder that has this file, for a path or for a Hub repository that has been downloaded."""
+    with suppress(ValueError, RuntimeError):  # it is neither a path nor a repository's name
+        if (Path(name).expanduser() / file).is_file():
+            return Path(name).expanduser()
+        if isinstance(path := import_module("huggingface_hub").try_to_load_from_cache(name, file, None, revision), str):
+            return Path(path).parent
+    return None
+
+
+def _reads_files(model_config: Any, load_format: str) -> bool:
+    """Otherwise `model` holds only the config."""
+    return load_format != "dummy" and not model_config.model_weights
+
+
+def _name_files(path: Path) -> str | None:
+    if snapshot := _SNAPSHOT.search(str(path.resolve())):
+        return f"{snapshot[1].replace('--', '/')}@{snapshot[2]}"
+    if files := sorted(file for file in (path, *path.glob("*")) if _holds_weights(file)):
+        return f"files@{_digest([*files, *path.glob('config.json')])}"
+    return None
 
 
 def _holds_weights(path: Path) -> bool:
@@ -85,7 +114,13 @@ def _digest(files: list[Path]) -> str:
 
 def _tensor_samples(file: BinaryIO) -> list[int]:
     """The start and the middle of every tensor, so that tuning any one of them shows."""
+    data_start, tensors = _header(file)
+    spans = [tensors[name]["data_offsets"] for name in sorted(tensors)]
+    return [data_start + offset for start, stop in spans for offset in (start, (start + stop) // 2)]
+
+
+def _header(file: BinaryIO) -> tuple[int, dict[str, Any]]:
+    """Where a safetensors file's data starts, and its tensors by name."""
     header_bytes = int.from_bytes(file.read(8), "little")
     header = json.loads(file.read(header_bytes))
-    spans = [header[name]["data_offsets"] for name in sorted(header) if name != "__metadata__"]
-    return [8 + header_bytes + offset for start, stop in spans for offset in (start, (start + stop) // 2)]
+    return 8 + header_bytes, {name: header[name] for name in header if name != "__metadata__"}

@@ -5,14 +5,23 @@ from __future__ import annotations
 import logging
 import math
 import uuid
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from kvferry.engine.hosts.vllm.commands import NULL_BLOCK, Claim, Command, Drop, HandOver, Load, Span
-from kvferry.engine.hosts.vllm.handshake import Ticket, read_ticket, write_ticket
-from kvferry.engine.hosts.vllm.identity import salt_of
+from kvferry.engine.hosts.vllm.commands import (
+    NULL_BLOCK,
+    ChangeWeights,
+    Command,
+    Drop,
+    HandOver,
+    Load,
+    QueueReceive,
+    RequestBlocks,
+)
+from kvferry.engine.hosts.vllm.handshake import Offered, Ticket, read_offered, read_ticket, write_ticket
+from kvferry.engine.hosts.vllm.salts import Inputs, Salts, set_cache_salt
 from kvferry.engine.hosts.vllm.settings import Settings
 from kvferry.engine.layout.spec import CacheSpec
 from kvferry.transport.address import Tcp, parse
@@ -31,18 +40,37 @@ class Stage(Enum):
 
 @dataclass
 class Tracked:
+    request: Any
+    inputs: Inputs
     stage: Stage = Stage.LOCAL
     ticket: Ticket | None = None
     cached_tokens: int = 0  # vLLM's own hit, when it last asked
     stored_tokens: int | None = None  # None until the store is asked, and 0 once it has had its one try
     from_store: bool = False
+    load_failed: bool = False  # until it runs
+    salt: bytes = b""  # of what the last match found
+    outdated: bool = False  # it held KV when the weights changed
+    partial_blocks: dict[int, int] = field(default_factory=dict)  # by group: where a load left a block incomplete
 
 
 class SchedulerHalf:
-    """Takes vLLM's `Request` objects. `block_tokens` has the block size of each cache group."""
+    """Takes vLLM's `Request` objects.
+
+    `block_tokens` has the block size of each cache group, `cache` is vLLM's `KVCacheManager`, and `weights` returns
+    the name of the weights that the workers hold.
+    """
 
     def __init__(
-        self, settings: Settings, spec: CacheSpec, address: str, engine_id: str, block_tokens: Sequence[int]
+        self,
+        settings: Settings,
+        spec: CacheSpec,
+        address: str,
+        engine_id: str,
+        block_tokens: Sequence[int],
+        *,
+        cache: Any,
+        salts: Salts,
+        weights: Callable[[], str],
     ) -> None:
         peer = parse(address)
         assert isinstance(peer, Tcp)
@@ -51,17 +79,23 @@ class SchedulerHalf:
         self._peer = peer
         self._engine_id = engine_id
         self._block_tokens = block_tokens
+        self._windows = {int(group.name): group for group in spec.groups if group.kind == "window"}
+        self._cache = cache
+        self._salts = salts
+        self._weights = weights
         self._store = settings.open_store(spec)
         self._requests: dict[str, Tracked] = {}
         self._claimants: dict[Ticket, Tracked] = {}
         self.commands: list[Command] = []
 
     def take_commands(self) -> list[Command]:
+        self._follow_weights()
         commands, self.commands = self.commands, []
         return commands
 
     def added(self, request: Any) -> None:
-        tracked = self._requests[request.request_id] = Tracked()
+        self._follow_weights()
+        tracked = self._requests[request.request_id] = Tracked(request, self._salts.read(request))
         if not (self._settings.consumes and _params(request).get("do_remote_prefill")):
             return
         try:
@@ -72,67 +106,122 @@ class SchedulerHalf:
             return
         if self._claimants.setdefault(ticket, tracked) is tracked:
             tracked.stage = Stage.CLAIMED
-            self.commands.append(Claim(request.request_id, ticket.id, str(ticket.peer)))
+            self.commands.append(QueueReceive(request.request_id, ticket.id, str(ticket.peer)))
 
     def match(self, request: Any, cached_tokens: int) -> int | None:
         """How many tokens could be loaded beyond vLLM's own hit, or None to be asked again later."""
+        if self._follow_weights():  # vLLM found its hit among blocks that have just been evicted
+            return None
         tracked = self._requests[request.request_id]
         tracked.cached_tokens = cached_tokens
         if tracked.stage is Stage.LOADING:  # vLLM asks again only after a load that gave nothing
             self._settle(tracked)
+            tracked.load_failed = True
+        elif tracked.load_failed:  # vLLM reserves its blocks twice for a second load, and may never find that many
+            return 0
         if tracked.stage is Stage.CLAIMED:
-            return max(0, self._transfer_tokens(request) - cached_tokens)
+            return self._match_offer(tracked)
         if tracked.ticket in self._claimants:  # with n > 1 one sample loads, and the others hit what it has cached
             return None
+        if self._store is None or not (salts := self._salts_of(tracked)):
+            return 0
         if tracked.stored_tokens is None:
-            tracked.stored_tokens = self._stored(request.all_token_ids[: request.num_tokens - 1], request)
+            tokens = request.all_token_ids[: request.num_tokens - 1]
+            tracked.stored_tokens, tracked.salt = max((self._stored(tokens, salt), salt) for salt in salts)
         return max(0, tracked.stored_tokens - cached_tokens)
 
     def allocated(self, request: Any, blocks: Sequence[list[int]], load_tokens: int) -> None:
         """vLLM has found blocks, and loads what `match` offered or nothing. It calls again when the request runs."""
         tracked = self._requests[request.request_id]
+        self._salts.running(request)
         if not load_tokens:
             if tracked.stage is Stage.CLAIMED:
                 self.commands.append(Drop(request.request_id))
             self._settle(tracked)
+            tracked.load_failed = False
             if tracked.stored_tokens:
                 tracked.stored_tokens = None  # not tried, and a preempted request may want it
             return
         tokens = request.all_token_ids[: tracked.cached_tokens + load_tokens]
-        span = Span(tokens, blocks, salt_of(request), tracked.cached_tokens)
+        whole_blocks = bool(self._windows) and self._plan_windows(tracked, len(tokens))
+        extent = RequestBlocks(tokens, blocks, tracked.salt, tracked.cached_tokens, whole_blocks)
         tracked.from_store = tracked.stage is Stage.LOCAL
         if tracked.from_store:
             tracked.stored_tokens = 0
         tracked.stage = Stage.LOADING
-        self.commands.append(Load(request.request_id, span, _new_id() if tracked.from_store else None))
+        self.commands.append(Load(request.request_id, extent, _new_id() if tracked.from_store else None))
 
     def loads_from_store(self, request: Any) -> bool:
         return self._requests[request.request_id].from_store
 
     def finished(self, request: Any, blocks: Sequence[list[int]]) -> tuple[bool, dict[str, Any] | None]:
         """Whether vLLM must keep the blocks until the workers report the request, and its `kv_transfer_params`."""
+        self._follow_weights()
         tracked = self._requests.pop(request.request_id)
         if tracked.stage is not Stage.LOCAL:  # vLLM itself keeps the blocks of a load until it is reported
             self._settle(tracked)
             self.commands.append(Drop(request.request_id))
             return False, None
         computed = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens)
-        offer = self._offer(request, blocks, computed)
-        save = self._save(request, blocks, computed)
+        offer, params = self._offer(tracked, blocks, computed)
+        save = self._save(tracked, blocks, computed)
         if offer or save:
             self.commands.append(HandOver(request.request_id, offer, save))
-        if offer is not None:
-            return True, write_ticket(Ticket(offer[0], self._peer), self._engine_id, blocks, len(offer[1].tokens))
-        declined = {"do_remote_prefill": False, "do_remote_decode": False}
-        return save is not None, declined if _params(request).get("do_remote_decode") else None
+        return bool(offer or save), params
 
-    def leave_store(self) -> None:
-        """vLLM resets its caches when the weights may have changed, and the store's fingerprint names the old ones."""
-        if self._store is not None:
-            log.warning("vLLM has reset its caches, so the disk store is not used again until a restart")
-        self._store = None
+    def _follow_weights(self) -> bool:
+        """Whether the weights have changed. If so, no KV that was made before can reach another request any more."""
+        name = self._weights()
+        if name == self._spec.model:
+            return False
+        log.info("the weights have changed from %s to %s", self._spec.model, name)
+        self._spec = self._spec.with_model(name)
+        self._store = self._settings.reopen_store(self._spec)
+        self.commands.append(ChangeWeights(name))
+        pool = self._cache.block_pool
+        pool.evict_blocks({block.block_id for block in pool.blocks if block.block_hash is not None})
         for tracked in self._requests.values():
-            tracked.stored_tokens = 0
+            tracked.stored_tokens = None
+            if tracked.stage is Stage.CLAIMED:
+                self._settle(tracked)
+            if tracked.request.num_computed_tokens:  # it goes on from old KV, and vLLM will cache its next blocks
+                tracked.outdated = True
+                set_cache_salt(tracked.request, _new_id())
+                self._salts.running(tracked.request)
+        self._salts.weights_changed()
+        return True
+
+    def _salts_of(self, tracked: Tracked) -> tuple[bytes, ...]:
+        return () if tracked.outdated else self._salts.of(tracked.request, tracked.inputs)
+
+    def _match_offer(self, tracked: Tracked) -> int:
+        salts = self._salts_of(tracked)
+        mine, theirs = _content_salt(salts), read_offered(_params(tracked.request)).content_salt
+        if not salts or (mine and theirs and mine != theirs):
+            return 0
+        tracked.salt = salts[-1]
+        return max(0, self._transfer_tokens(tracked.request) - tracked.cached_tokens)
+
+    def _plan_windows(self, tracked: Tracked, tokens: int) -> bool:
+        """Whether to load whole blocks. vLLM would cache the block in which a window starts, with all of its rows.
+
+        A prefill instance with smaller blocks may have freed the first of those rows. Then only the windows are
+        loaded, and vLLM is told that it has dealt with each incomplete block, so that it never caches it.
+        """
+        held = read_offered(_params(tracked.request)).window_starts
+        incomplete, whole = {}, True
+        for index, group in self._windows.items():
+            start = group.rows(tokens, tracked.cached_tokens).start
+            block, rows_before = divmod(start, self._block_tokens[index])
+            if rows_before:
+                incomplete[index] = block
+                whole &= held.get(group.tokens, start) <= start - rows_before
+        if not whole:
+            tracked.partial_blocks = incomplete
+            for index, block in incomplete.items():
+                manager = self._cache.coordinator.single_type_managers[index]
+                manager.num_cached_block[tracked.request.request_id] = block + 1
+        return whole
 
     def _settle(self, tracked: Tracked) -> None:
         tracked.stage = Stage.LOCAL
@@ -141,32 +230,51 @@ class SchedulerHalf:
 
     def _transfer_tokens(self, request: Any) -> int:
         """A decode instance computes the last token again, so a window must end just before it."""
-        return int(request.num_prompt_tokens) - ("window" in self._spec.kinds)
+        return int(request.num_prompt_tokens) - bool(self._windows)
 
-    def _offer(self, request: Any, blocks: Sequence[list[int]], computed: int) -> tuple[str, Span] | None:
-        asked = self._settings.produces and _params(request).get("do_remote_decode")
+    def _offer(
+        self, tracked: Tracked, blocks: Sequence[list[int]], computed: int
+    ) -> tuple[tuple[str, RequestBlocks] | None, dict[str, Any] | None]:
+        """An id and an extent, and the ticket for them."""
+        request = tracked.request
+        if not _params(request).get("do_remote_decode"):
+            return None, None
+        declined = None, {"do_remote_prefill": False, "do_remote_decode": False}
         tokens = self._transfer_tokens(request)
-        if not asked or request.status.name not in _COMPLETE or not 0 < tokens <= computed:
-            return None
-        for group in self._spec.groups:
-            first = group.rows(tokens).start // self._block_tokens[int(group.name)]
-            if blocks[int(group.name)][first] == NULL_BLOCK:  # vLLM has freed the start of the window
-                return None
-        return _new_id(), Span(request.all_token_ids[:tokens], blocks, salt_of(request), tokens)
+        if not self._settings.produces or request.status.name not in _COMPLETE or not 0 < tokens <= computed:
+            return declined
+        starts: dict[int, int] = {}
+        for index, group in self._windows.items():
+            freed = max((n for n, block in enumerate(blocks[index]) if block == NULL_BLOCK), default=-1)
+            start = (max(freed, tracked.partial_blocks.get(index, -1)) + 1) * self._block_tokens[index]
+            if start > group.rows(tokens).start:
+                return declined
+            starts[group.tokens] = max(start, starts.get(group.tokens, 0))
+        if not (salts := self._salts_of(tracked)):
+            return declined
+        ticket, offered = Ticket(_new_id(), self._peer), Offered(starts, _content_salt(salts))
+        extent = RequestBlocks(request.all_token_ids[:tokens], blocks, salts[-1], tokens)
+        return (ticket.id, extent), write_ticket(ticket, offered, self._engine_id, blocks, tokens)
 
-    def _save(self, request: Any, blocks: Sequence[list[int]], computed: int) -> tuple[str, Span] | None:
-        if self._store is None or request.status.name not in _SOUND:
+    def _save(self, tracked: Tracked, blocks: Sequence[list[int]], computed: int) -> tuple[str, RequestBlocks] | None:
+        request = tracked.request
+        if self._store is None or request.status.name not in _SOUND or not (salts := self._salts_of(tracked)):
             return None
         tokens = request.all_token_ids[: self._whole_blocks(max(0, computed))]
-        if self._stored(tokens, request) == len(tokens):
+        if self._stored(tokens, salts[0]) == len(tokens):
             return None
-        return _new_id(), Span(tokens, blocks, salt_of(request), len(tokens))
+        return _new_id(), RequestBlocks(tokens, blocks, salts[0], len(tokens))
 
-    def _stored(self, tokens: list[int], request: Any) -> int:
-        return 0 if self._store is None else self._whole_blocks(self._store.match(tokens, salt=salt_of(request)))
+    def _stored(self, tokens: list[int], salt: bytes) -> int:
+        return 0 if self._store is None else self._whole_blocks(self._store.match(tokens, salt=salt))
 
     def _whole_blocks(self, tokens: int) -> int:
         return tokens - tokens % math.lcm(*self._block_tokens)
+
+
+def _content_salt(salts: Sequence[bytes]) -> str | None:
+    """Peers use the last salt. If there is another, the ticket carries it."""
+    return salts[0].hex() if len(salts) > 1 else None
 
 
 def _params(request: Any) -> dict[str, Any]:

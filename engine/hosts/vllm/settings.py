@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ from kvferry.engine.runtime.options import Keywords, Options
 from kvferry.engine.store.disk import DiskStore
 from kvferry.transport.address import Tcp
 from kvferry.transport.faults import FaultPlan
+
+log = logging.getLogger("kvferry")
 
 SECRET_VARIABLE = "KVFERRY_SECRET"
 
@@ -84,6 +87,14 @@ class Settings:
                 "pass --disable-hybrid-kv-cache-manager, or leave store_path out"
             )
         return DiskStore(self.store_path, spec, max_bytes=self.store_max_bytes)
+
+    def reopen_store(self, spec: CacheSpec) -> DiskStore | None:
+        """For new weights. A disk that has failed since the start must not stop the server."""
+        try:
+            return self.open_store(spec)
+        except OSError as error:
+            log.warning("the disk store is not used with these weights: %s", error)
+            return None
 
 
 def _check_host(address: Tcp, *, guarded: bool) -> None:

@@ -10,7 +10,16 @@ from typing import Any, NamedTuple
 import torch
 
 from kvferry.engine.extent import HOLE, Extent
-from kvferry.engine.hosts.vllm.commands import NULL_BLOCK, Claim, Command, Drop, HandOver, Load, Span
+from kvferry.engine.hosts.vllm.commands import (
+    NULL_BLOCK,
+    ChangeWeights,
+    Command,
+    Drop,
+    HandOver,
+    Load,
+    QueueReceive,
+    RequestBlocks,
+)
 from kvferry.engine.hosts.vllm.metrics import Meter
 from kvferry.engine.hosts.vllm.settings import Settings
 from kvferry.engine.layout.pool import KVPool
@@ -21,10 +30,10 @@ from kvferry.transport.address import Tcp, parse
 log = logging.getLogger("kvferry")
 
 
-class Place(NamedTuple):
+class WorkerRank(NamedTuple):
     """A rank among the TP and PP ranks of one data-parallel replica. `gather` returns a value from each, in order."""
 
-    rank: int
+    number: int
     size: int
     replica: int
     gather: Callable[[Any], list[Any]]
@@ -40,23 +49,34 @@ class Progress:
     bad_blocks: set[int] = field(default_factory=set)
 
 
+@dataclass
+class PendingLoad:
+    extent: RequestBlocks
+    handle: BlockingHandle | None = None  # None if it could not start
+    outdated: bool = False  # the weights have changed since it began
+
+
 class WorkerHalf:
     """All ranks of a replica make theirs together. `block_tokens` has the scheduler's block size for each group."""
 
-    def __init__(self, settings: Settings, pool: KVPool, place: Place, block_tokens: Sequence[int]) -> None:
+    def __init__(self, settings: Settings, pool: KVPool, rank: WorkerRank, block_tokens: Sequence[int]) -> None:
+        self._settings = settings
         self._block_tokens = block_tokens
         self._store = settings.open_store(pool.spec)
-        self.engine = _join(settings, pool, place)
-        self.meter = Meter(self.engine, leads=place.rank == 0)
+        self.engine = _join(settings, pool, rank)
+        self.meter = Meter(self.engine, leads=rank.number == 0)
         self._claims: dict[str, BlockingHandle] = {}
-        self._loads: dict[str, tuple[BlockingHandle | None, Span]] = {}
+        self._loads: dict[str, PendingLoad] = {}
         self._sends: dict[str, list[BlockingHandle]] = {}
 
     def run(self, commands: Iterable[Command]) -> None:
         for command in commands:
+            if isinstance(command, ChangeWeights):
+                self._change_weights(command.name)
+                continue
             try:
                 match command:
-                    case Claim(request, transfer_id, source):
+                    case QueueReceive(request, transfer_id, source):
                         self._claims[request] = self.engine.receive(transfer_id, None, source=source)
                     case Load():
                         self._load(command)
@@ -75,45 +95,55 @@ class WorkerHalf:
             if all(handle.done() for handle in handles):
                 del self._sends[request]
                 progress.handed_over.add(request)
-        for request, (handle, span) in list(self._loads.items()):
-            if handle is None or handle.done():
+        for request, load in list(self._loads.items()):
+            if load.handle is None or load.handle.done():
                 del self._loads[request]
                 progress.loaded.add(request)
-                if handle is None or not handle.result().verified:
-                    self._refuse(request, span, handle, progress)
+                if load.handle is None or load.outdated or not load.handle.result().verified:
+                    self._refuse(request, load, progress)
         return progress
 
+    def _change_weights(self, name: str) -> None:
+        self.engine.change_weights(name)
+        self._claims.clear()
+        for load in self._loads.values():
+            load.outdated = True  # it may have been verified already
+        self._store = self._settings.reopen_store(self.engine.pool.spec)
+
     def _load(self, load: Load) -> None:
-        self._loads[load.request] = None, load.span
+        pending = self._loads[load.request] = PendingLoad(load.extent)
         if load.store_id is not None:
-            assert self._store is not None
-            handle = self.engine.receive(load.store_id, self._extent(load.span), source=self._store)
-            self._loads[load.request] = handle, load.span
+            if self._store is not None:
+                pending.handle = self.engine.receive(load.store_id, self._extent(load.extent), source=self._store)
         elif load.request in self._claims:
-            self._claims[load.request].start(self._extent(load.span))
-            self._loads[load.request] = self._claims.pop(load.request), load.span
+            self._claims[load.request].start(self._extent(load.extent))
+            pending.handle = self._claims.pop(load.request)
 
     def _drop(self, request: str) -> None:
-        for handle in self._claims.pop(request, None), self._loads.get(request, [None])[0]:
+        load = self._loads.get(request)
+        for handle in self._claims.pop(request, None), load.handle if load else None:
             if handle is not None:
                 handle.cancel()
 
     def _hand_over(self, command: HandOver) -> None:
         handles = self._sends[command.request] = []
-        for send, store in (command.offer, None), (command.save, self._store):
-            if send is not None:
-                handles.append(self.engine.send(send[0], self._extent(send[1]), to=store))
+        if command.offer is not None:
+            handles.append(self.engine.send(command.offer[0], self._extent(command.offer[1])))
+        if command.save is not None and self._store is not None:
+            handles.append(self.engine.send(command.save[0], self._extent(command.save[1]), to=self._store))
 
-    def _refuse(self, request: str, span: Span, handle: BlockingHandle | None, progress: Progress) -> None:
+    def _refuse(self, request: str, load: PendingLoad, progress: Progress) -> None:
         """Block ids let vLLM keep the verified prefix, but it takes them only for a model with one cache group."""
-        kept_tokens = span.valid_tokens  # vLLM's own hit, whose blocks other requests share
-        if len(span.blocks) > 1 or "window" in self.engine.pool.spec.kinds:
+        extent, handle = load.extent, load.handle
+        kept_tokens = extent.valid_tokens  # vLLM's own hit, whose blocks other requests share
+        if len(extent.blocks) > 1 or "window" in self.engine.pool.spec.kinds:
             progress.failed.add(request)
         else:
-            kept_tokens = max(kept_tokens, 0 if handle is None else handle.result().verified_tokens)
-            progress.bad_blocks.update(span.blocks[0][kept_tokens // self._block_tokens[0] :])
+            if handle is not None and not load.outdated:
+                kept_tokens = max(kept_tokens, handle.result().verified_tokens)
+            progress.bad_blocks.update(extent.blocks[0][kept_tokens // self._block_tokens[0] :])
         if handle is not None:
-            tables = zip(span.blocks, self._block_tokens, strict=True)
+            tables = zip(extent.blocks, self._block_tokens, strict=True)
             self._wipe(self._tables([table[kept_tokens // size :] for table, size in tables]))
 
     def _wipe(self, tables: dict[str, list[int]]) -> None:
@@ -125,8 +155,9 @@ class WorkerHalf:
                 if buffer.group == group and buffer.name in pool.views:
                     pool.views[buffer.name].view(torch.uint8).index_fill_(0, blocks, 0)
 
-    def _extent(self, span: Span) -> Extent:
-        return Extent(span.tokens, self._tables(span.blocks), salt=span.salt, valid_tokens=span.valid_tokens)
+    def _extent(self, extent: RequestBlocks) -> Extent:
+        tokens, blocks, salt, valid_tokens, whole_blocks = extent
+        return Extent(tokens, self._tables(blocks), salt=salt, valid_tokens=valid_tokens, whole_blocks=whole_blocks)
 
     def _tables(self, blocks: Sequence[list[int]]) -> dict[str, list[int]]:
         """A back end may split each of the scheduler's blocks into several of its own."""
@@ -142,18 +173,18 @@ class WorkerHalf:
         return tables
 
 
-def _join(settings: Settings, pool: KVPool, place: Place) -> BlockingEngine:
+def _join(settings: Settings, pool: KVPool, rank: WorkerRank) -> BlockingEngine:
     """Rank 0 listens first, so that it can take any free port and tell the others."""
-    port, data_port = settings.ports(place.replica * place.size + place.rank)
+    port, data_port = settings.ports(rank.replica * rank.size + rank.number)
     options = settings.engine.copy()
     options["data_port"] = data_port
-    if place.rank == 0:
-        options["group"] = RankGroup(0, place.size, str(Tcp(settings.host, port)))
+    if rank.number == 0:
+        options["group"] = RankGroup(0, rank.size, str(Tcp(settings.host, port)))
         engine = BlockingEngine(pool, **options)
-        place.gather(engine.address)
+        rank.gather(engine.address)
         return engine
-    leader = parse(place.gather(None)[0])
+    leader = parse(rank.gather(None)[0])
     assert isinstance(leader, Tcp)
-    options["group"] = RankGroup(place.rank, place.size, str(leader))
+    options["group"] = RankGroup(rank.number, rank.size, str(leader))
     options["listen"] = str(Tcp(leader.local_host(), port))
     return BlockingEngine(pool, **options)
