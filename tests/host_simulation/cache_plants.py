@@ -1,0 +1,92 @@
+"""Faults that the simulation must catch. Only this file reaches past the public API.
+
+Each takes pytest's `monkeypatch`, and returns a pattern for the failure that it causes.
+"""
+
+from types import SimpleNamespace
+
+from kvferry.engine import Engine, Extent, KVPool, PrefixCache
+from kvferry.engine.extent import Prompt, Snapshot
+from kvferry.transport import codec
+
+
+def a_windows_partly_written_block_is_shared(patch):
+    def advance(cache, extent, valid):
+        held_from, sizes = extent._held_from, cache._block_tokens
+        extent._held_from = {name: row - row % sizes[name] for name, row in held_from.items()}
+        original(cache, extent, valid)
+        extent._held_from = held_from
+
+    original = PrefixCache._advance
+    patch.setattr(PrefixCache, "_advance", advance)
+    return "WrongRow: .* of window layer"
+
+
+def a_receive_of_whole_blocks_brings_only_the_window(patch):
+    _fix_field(patch, "fill_from", {})
+    return "WrongRow: a request after .* of window layer"
+
+
+def weights_change_without_the_fingerprint(patch):
+    original = Engine.change_weights
+    patch.setattr(Engine, "change_weights", lambda engine, model: original(engine, engine.pool.spec.model))
+    return r"WrongRow: .* from weights 'toy@(\d).* but holds .* from weights 'toy@(?!\1)"
+
+
+def an_offer_outlives_clear(patch):
+    def clear(cache):
+        with patch.context() as quiet:
+            quiet.setattr(cache.pool, "epoch_listeners", [])
+            original(cache)
+
+    original = PrefixCache.clear
+    patch.setattr(PrefixCache, "clear", clear)
+    _fix_field(patch, "epoch", SimpleNamespace(over=False))
+    return r"WrongRow: .* load (\d+)'.* but holds .* load (?!\1')"
+
+
+def media_is_missing_from_the_key(patch):
+    original = Prompt.__init__
+    patch.setattr(Prompt, "__init__", lambda prompt, tokens, salt: original(prompt, tokens, salt.partition(b"|")[0]))
+    return "WrongRow: .* and media "
+
+
+def a_forked_child_fills_its_parents_pool(patch):
+    patch.setattr(KVPool, "claim", lambda pool: None)
+    return "WrongRow: the audit .* but holds bytes that the model never wrote"  # in this process
+
+
+def frames_have_no_checksum(patch):
+    patch.setattr(codec, "zlib", SimpleNamespace(crc32=lambda data: 0))
+    return "Violation: wrong meta"
+
+
+def state_is_saved_under_the_wrong_position(patch):
+    _fix_field(patch, "tail", None)
+    return "WrongRow: .* of (state|opaque) layer .* but holds position"
+
+
+def a_received_window_is_sent_on(patch):
+    patch.setattr(Extent, "_received", lambda *_: None)
+    return "WrongRow: .* of window layer"
+
+
+def every_receive_is_refused(patch):
+    def receive(*arguments, **options):
+        handle = original(*arguments, **options)
+        handle.cancel()
+        return handle
+
+    original = Engine.receive
+    patch.setattr(Engine, "receive", receive)
+    return "Violation: refused"
+
+
+def nothing_is_cached(patch):
+    patch.setattr(PrefixCache, "_save_state", lambda *_: None)
+    return "Violation: no hit"
+
+
+def _fix_field(patch, name, value):
+    """Every snapshot of an extent has this value, whatever it was given."""
+    patch.setattr(Snapshot, name, property(lambda _: value, lambda *_: None), raising=False)
