@@ -81,7 +81,7 @@ def running(main: Callable[..., Coroutine[Any, Any, None]], *arguments: Any, fre
     Unless it must be `fresh`, the process is forked from one that has imported torch already.
     """
     context = multiprocessing.get_context("spawn" if fresh else "forkserver")
-    context.set_forkserver_preload(["torch", "numba", "kvferry.engine.runtime.engine"])
+    context.set_forkserver_preload(["torch", "numba", "kvferry.engine.api.engine"])
     process = context.Process(target=_run, args=(main, arguments))
     process.start()
     for argument in arguments:

@@ -7,47 +7,47 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from kvferry.engine.api.blocking import BlockingEngine as BlockingEngine
+    from kvferry.engine.api.blocking import BlockingHandle as BlockingHandle
+    from kvferry.engine.api.engine import Engine as Engine
+    from kvferry.engine.api.group import RankGroup as RankGroup
+    from kvferry.engine.api.handle import Handle as Handle
     from kvferry.engine.extent import Extent as Extent
+    from kvferry.engine.layout.buffers import Buffer as Buffer
+    from kvferry.engine.layout.buffers import Group as Group
     from kvferry.engine.layout.pool import KVPool as KVPool
     from kvferry.engine.layout.shard import Shard as Shard
-    from kvferry.engine.layout.spec import Buffer as Buffer
     from kvferry.engine.layout.spec import CacheSpec as CacheSpec
-    from kvferry.engine.layout.spec import Group as Group
-    from kvferry.engine.reuse.blocks import PoolExhausted as PoolExhausted
+    from kvferry.engine.reuse.allocator import PoolExhausted as PoolExhausted
     from kvferry.engine.reuse.cache import PrefixCache as PrefixCache
-    from kvferry.engine.runtime.blocking import BlockingEngine as BlockingEngine
-    from kvferry.engine.runtime.blocking import BlockingHandle as BlockingHandle
-    from kvferry.engine.runtime.engine import Engine as Engine
-    from kvferry.engine.runtime.group import RankGroup as RankGroup
-    from kvferry.engine.runtime.handle import Handle as Handle
-    from kvferry.engine.runtime.metrics import Metrics as Metrics
-    from kvferry.engine.runtime.reporting import Report as Report
-    from kvferry.engine.runtime.timeline import Timeline as Timeline
-    from kvferry.engine.store.disk import DiskStore as DiskStore
+    from kvferry.engine.sources.disk.store import DiskStore as DiskStore
+    from kvferry.engine.telemetry.metrics import Metrics as Metrics
+    from kvferry.engine.telemetry.reporting import Report as Report
+    from kvferry.engine.telemetry.timeline import Timeline as Timeline
     from kvferry.engine.verdict import Evidence as Evidence
     from kvferry.engine.verdict import Reason as Reason
     from kvferry.engine.verdict import Verdict as Verdict
 
 _HOMES = {
-    "BlockingEngine": "runtime.blocking",
-    "BlockingHandle": "runtime.blocking",
-    "Buffer": "layout.spec",
+    "BlockingEngine": "api.blocking",
+    "BlockingHandle": "api.blocking",
+    "Buffer": "layout.buffers",
     "CacheSpec": "layout.spec",
-    "DiskStore": "store.disk",
-    "Engine": "runtime.engine",
+    "DiskStore": "sources.disk.store",
+    "Engine": "api.engine",
     "Evidence": "verdict",
     "Extent": "extent",
-    "Group": "layout.spec",
-    "Handle": "runtime.handle",
+    "Group": "layout.buffers",
+    "Handle": "api.handle",
     "KVPool": "layout.pool",
-    "Metrics": "runtime.metrics",
-    "PoolExhausted": "reuse.blocks",
+    "Metrics": "telemetry.metrics",
+    "PoolExhausted": "reuse.allocator",
     "PrefixCache": "reuse.cache",
-    "RankGroup": "runtime.group",
+    "RankGroup": "api.group",
     "Reason": "verdict",
-    "Report": "runtime.reporting",
+    "Report": "telemetry.reporting",
     "Shard": "layout.shard",
-    "Timeline": "runtime.timeline",
+    "Timeline": "telemetry.timeline",
     "Verdict": "verdict",
 }
 

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from kvferry.engine.layout.buffers import Group
 from kvferry.engine.layout.pool import Epoch, KVPool
-from kvferry.engine.layout.spec import CacheSpec, Group
+from kvferry.engine.layout.spec import CacheSpec
 from kvferry.engine.verdict import Verdict
 from kvferry.kernels.table import Int64s
 
@@ -112,42 +113,59 @@ class Extent:
     def __repr__(self) -> str:
         return f"<Extent of {len(self.tokens)} tokens, {self.valid_tokens} valid>"
 
-    # The engine's side of an extent. One that a PrefixCache reserved overrides these.
+    def _owner(self) -> BlockOwner:
+        return BlockOwner(self, self._valid)
 
-    def _snapshot(self, pool: KVPool) -> Snapshot:
-        tables = {group.name: np.array(self.table(group.name), dtype=np.int64) for group in pool.held_groups}
-        prompt, valid = Prompt(self.tokens, self.salt), self.valid_tokens
+
+def owner_of(extent: Extent) -> BlockOwner:
+    if not isinstance(extent, Extent):
+        raise TypeError(f"expected an Extent, not {type(extent).__name__}")
+    return extent._owner()  # noqa: SLF001
+
+
+class BlockOwner:
+    """What an engine asks of, and tells, whoever manages an extent's blocks.
+
+    This class stands for a host's own block manager, whose word is taken. A PrefixCache has a subclass.
+    """
+
+    def __init__(self, extent: Extent, valid: int | None) -> None:
+        self.extent = extent
+        self._stated_valid = valid
+
+    def snapshot(self, pool: KVPool) -> Snapshot:
+        extent = self.extent
+        tables = {group.name: np.array(extent.table(group.name), dtype=np.int64) for group in pool.held_groups}
+        prompt, valid = Prompt(extent.tokens, extent.salt), extent.valid_tokens
         held_from = {
-            name: rows.held_from(tables[name], prompt.tokens, self.salt) for name, rows in pool.skipped.items()
+            name: rows.held_from(tables[name], prompt.tokens, prompt.salt) for name, rows in pool.skipped.items()
         }
-        fill_from = {
-            name: _first_listed(tables[name], valid, pool.block_rows[name])
-            for name in pool.skipped
-            if self.whole_blocks
-        }
+        filled = pool.skipped if extent.whole_blocks else ()
+        fill_from = {name: _first_listed(tables[name], valid, pool.block_rows[name]) for name in filled}
         return Snapshot(pool.spec, prompt, tables, valid, 0, held_from, fill_from, pool.epoch)
 
-    def _received(self, pool: KVPool, snapshot: Snapshot, tokens: int) -> None:
-        """A receive has verified this many tokens."""
+    def offerable(self) -> int:
+        """How many tokens a send may offer."""
+        return len(self.extent.tokens)
+
+    def savable(self) -> int:
+        return len(self.extent.tokens) if self._stated_valid is None else self._stated_valid
+
+    def began(self, *, writing: bool) -> None:
+        """A transfer has started to use the blocks. Raises ValueError if it may not."""
+
+    def sent(self) -> None:
+        """A send or a save has ended."""
+
+    def received(self, pool: KVPool, snapshot: Snapshot, verdict: Verdict) -> None:
+        """A receive has ended."""
+        prompt = snapshot.prompt
         for name, skipped in pool.skipped.items():
-            if written := snapshot.lacking(pool.spec.group(name), tokens):
-                skipped.record(snapshot.tables[name], snapshot.prompt.tokens, self.salt, snapshot.valid, written)
+            if written := snapshot.lacking(pool.spec.group(name), verdict.verified_tokens):
+                skipped.record(snapshot.tables[name], prompt.tokens, prompt.salt, snapshot.valid, written)
 
-    def _offerable(self) -> int:
-        """How many tokens a send may offer. The host vouches for its own blocks."""
-        return len(self.tokens)
-
-    def _savable(self) -> int:
-        return len(self.tokens) if self._valid is None else self._valid
-
-    def _pin(self, *, writing: bool) -> None:
-        """A transfer has started."""
-
-    def _unpin(self, verdict: Verdict | None) -> None:
-        """A transfer has ended. A receive passes its verdict."""
-
-    def _accept(self, verdict: Verdict) -> None:
-        """A receive has ended without touching this extent."""
+    def untouched(self, verdict: Verdict) -> None:
+        """A receive has ended before it began to use the blocks."""
 
 
 @dataclass(frozen=True)
@@ -180,27 +198,16 @@ class Snapshot:
     @property
     def floor(self) -> int:
         """Where the request can resume whatever a receive does to the rows that it lacks."""
-        kinds = self.spec.kinds
-        if self.valid == len(self.prompt):
-            return self.valid
-        if "state" in kinds:
-            return self.checkpoint
-        if "opaque" in kinds and (partial := self.valid % self.spec.step_tokens):  # that block is written whole
-            return 0 if "window" in kinds else self.valid - partial
-        return self.valid
+        return self.spec.resume.floor(self.valid, len(self.prompt), self.checkpoint)
 
     @property
     def anchors(self) -> tuple[int, ...]:
         """Ranks with equal anchors can each resume at the least of their positions. Most caches need none."""
-        return (self.valid, self.floor) if self.spec.kinds & {"window", "state"} else ()
+        return () if self.spec.resume.grows else (self.valid, self.floor)
 
     def resumable(self, intact: int, target: int) -> int:
         """Where the request can resume if, of a receive up to `target`, only the first `intact` tokens count."""
-        gap = any(group.kind == "window" and target - group.tokens > self.valid for group in self.spec.groups)
-        if gap or "state" in self.spec.kinds:
-            return self.floor
-        tokens = intact - intact % self.spec.step_tokens
-        return tokens if tokens >= self.valid else self.floor  # windows are held at `valid`, not before it
+        return self.spec.resume.after_failure(self.valid, self.floor, intact, target)
 
 
 def _first_listed(table: Int64s, valid: int, block_rows: int) -> int:

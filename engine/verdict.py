@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple
 
+from kvferry.transport.codec import Count, Text
+
 
 class Reason(StrEnum):
     """Why a transfer was not verified. Each member equals its name in lower case."""
@@ -31,12 +33,12 @@ class Evidence(NamedTuple):
     `tokens` is (start, stop). It and `buffer` are None where the check has no place in the cache.
     """
 
-    rank: int
-    what: str
-    expected: int | str | None
-    seen: int | str | None
-    buffer: str | None = None
-    tokens: tuple[int, int] | None = None
+    rank: Count
+    what: Text
+    expected: Count | Text | None
+    seen: Count | Text | None
+    buffer: Text | None = None
+    tokens: tuple[Count, Count] | None = None
 
     def __str__(self) -> str:
         where = f" of {self.buffer!r}" if self.buffer else ""

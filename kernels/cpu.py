@@ -65,7 +65,7 @@ def _compile() -> Callable[..., None]:
     cpu_loops.walk.__qualname__ = f"walk_{hashlib.sha256(sources.encode()).hexdigest()[:16]}"
     walk = njit(nogil=True, error_model="numpy", _nrt=False, no_cfunc_wrapper=True)(cpu_loops.walk)
     try:
-        walk._cache = _Cache(cpu_loops.walk)
+        walk._cache = _Cache(cpu_loops.walk)  # noqa: SLF001
     except RuntimeError:
         logger.warning("no folder can cache the CPU kernels, so each start compiles them: set NUMBA_CACHE_DIR")
     walk.compile(signature)

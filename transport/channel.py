@@ -62,7 +62,7 @@ class _Dialled(Generic[M]):
     backlog: list[M] = field(default_factory=list)
 
 
-class Switchboard(Generic[M]):
+class ControlSockets(Generic[M]):
     """Accepted links are numbered from 1 upwards. The caller numbers the ones it dials, below zero."""
 
     def __init__(self, codec: Codec[M], events: Events[M], listener: Listener, keys: Keys | None) -> None:

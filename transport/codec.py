@@ -1,30 +1,40 @@
-"""msgpack frames, checked at the door.
+"""msgpack frames, checked as they arrive.
 
-A frame is `[version, [checksum, batch]]`, and `batch` is the bytes of `[[tag, field, ...], ...]`. Messages are named
-tuples, whose annotations are the schema. Numbers on the wire are never negative.
+A frame is `[version, [checksum, batch]]`, and `batch` is the bytes of `[[tag, field, ...], ...]`. Messages are frozen
+Structs, whose annotations are the schema. Numbers on the wire are never negative.
 """
 
 from __future__ import annotations
 
-import math
-import types
-import typing
+import sys
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from enum import Enum
-from typing import Any, Generic, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Generic, TypeVar
 
-import msgpack
+import msgspec
+from msgspec import Meta, Raw
+from msgspec.msgpack import Decoder, encode
 
 MAX_FRAME_BYTES = 16 << 20
 MAX_TEXT_CHARS = 4096
 MAX_ITEMS = 1 << 16
+MAX_BATCH_BYTES = 1 << 18
+"""A larger batch holds one message. Decoded, many tiny ones would take far more memory than their frame."""
 
 T = TypeVar("T")
-M = TypeVar("M", bound=tuple[Any, ...])
-Reader = Callable[[Any], Any]
+M = TypeVar("M")
 
-_MAX_ARRAYS = 1 << 18  # an array of one byte can cost 60 as an object
+Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+Seconds = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
+Text = Annotated[str, Meta(max_length=MAX_TEXT_CHARS)]
+Array = Annotated[tuple[T, ...], Meta(max_length=MAX_ITEMS)]
+
+_ENVELOPE = Decoder(tuple[int, Raw])
+_BODY = Decoder(tuple[int, memoryview])
+
+
+class Record(msgspec.Struct, frozen=True, array_like=True, forbid_unknown_fields=True, gc=False):
+    """The base of what crosses the wire: an array of exactly its fields."""
 
 
 class PeerError(Exception):
@@ -34,137 +44,70 @@ class PeerError(Exception):
 class VersionError(PeerError):
     """A peer speaks another version of the wire. `body` is the rest of its frame, unchecked."""
 
-    def __init__(self, theirs: int, ours: int, body: tuple[Any, ...]) -> None:
+    def __init__(self, theirs: int, ours: int, body: bytes) -> None:
         super().__init__(f"the peer speaks wire version {theirs}, and this side speaks {ours}")
         self.version, self.body = theirs, body
 
 
 class Codec(Generic[M]):
-    """Encodes and decodes one version of a set of messages."""
+    """Encodes and decodes one version of a union of tagged records."""
 
-    def __init__(self, version: int, messages: Mapping[int, type[M]]) -> None:
+    def __init__(self, version: int, messages: Any) -> None:
         self.version = version
-        self._tags = {kind: tag for tag, kind in messages.items()}
-        self._readers = {tag: _reader(kind) for tag, kind in messages.items()}
-        self._packer = msgpack.Packer(unicode_errors="replace")  # a path or a peer's JSON can hold lone surrogates
+        self._many = Decoder(Array[messages])
+        self._one = Decoder(tuple[messages])
 
     def encode(self, messages: Sequence[M]) -> Iterator[bytes]:
         """As few frames as hold these messages, in order. Always at least one."""
-        batch: list[bytes] = []
+        batch: list[Raw] = []
         size = 0
         for message in messages:
-            packed = self._packer.pack((self._tags[type(message)], *message))
-            if batch and (size + len(packed) > _MAX_ARRAYS or len(batch) == MAX_ITEMS):
+            packed = Raw(pack(message))
+            if batch and (size + len(packed) > MAX_BATCH_BYTES - 5 or len(batch) == MAX_ITEMS):  # 5 for the header
                 yield self._frame(batch)
                 batch, size = [], 0
             batch.append(packed)
             size += len(packed)
         yield self._frame(batch)
 
-    def _frame(self, batch: list[bytes]) -> bytes:
-        payload = b"".join([self._packer.pack_array_header(len(batch)), *batch])
-        frame: bytes = self._packer.pack((self.version, (zlib.crc32(payload), payload)))
-        return frame
+    def _frame(self, batch: list[Raw]) -> bytes:
+        payload = encode(batch)
+        return encode((self.version, (zlib.crc32(payload), payload)))
 
     def decode(self, frame: bytes) -> list[M]:
         """The messages of a frame, or PeerError. A frame is taken whole or not at all."""
-        parsed = _parse(frame)
-        if type(parsed) is not tuple or len(parsed) != 2 or type(parsed[0]) is not int or type(parsed[1]) is not tuple:
-            raise PeerError("a frame must be [version, messages]")
-        if parsed[0] != self.version:
-            raise VersionError(parsed[0], self.version, parsed[1])
-        match parsed[1]:
-            case (checksum, bytes(payload)) if checksum == zlib.crc32(payload):
-                batch = _parse(payload)
-            case _:
-                raise PeerError("a frame does not match its checksum")
-        if type(batch) is not tuple:
-            raise PeerError("a frame must hold an array of messages")
-        messages = []
-        for item in batch:
-            if type(item) is not tuple or not item or type(item[0]) is not int or item[0] not in self._readers:
-                raise PeerError("a message must start with a known tag")
-            messages.append(self._readers[item[0]](item[1:]))
-        return messages
+        if len(frame) > MAX_FRAME_BYTES:
+            raise PeerError(f"a frame has at most {MAX_FRAME_BYTES} bytes, not {len(frame)}")
+        version, body = _decode(_ENVELOPE, frame)
+        if version != self.version:
+            raise VersionError(version, self.version, bytes(body))
+        checksum, payload = _decode(_BODY, body)
+        if checksum != zlib.crc32(payload):
+            raise PeerError("a frame does not match its checksum")
+        return list(_decode(self._many if len(payload) <= MAX_BATCH_BYTES else self._one, payload))
 
 
-def pack(record: tuple[Any, ...]) -> bytes:
-    """A named tuple on its own, for a field that only some layers look into."""
-    packed: bytes = msgpack.packb(record)
-    return packed
+def pack(record: object) -> bytes:
+    """A record on its own, as for a field that only some layers look into."""
+    try:
+        return encode(record)
+    except UnicodeEncodeError:  # a path or a peer's JSON can hold lone surrogates
+        return encode(_encodable(msgspec.to_builtins(record, builtin_types=[bytes])))
 
 
 def unpack(kind: type[T], data: bytes) -> T:
-    record: T = _reader(kind)(_parse(data))
-    return record
+    """Raises PeerError."""
+    return _decode(Decoder(kind), data)
 
 
-def _parse(data: bytes) -> Any:
-    if len(data) > MAX_FRAME_BYTES:
-        raise PeerError(f"a frame has at most {MAX_FRAME_BYTES} bytes, not {len(data)}")
+def _decode(decoder: Decoder[T], data: bytes | memoryview | Raw) -> T:
     try:
-        return msgpack.unpackb(
-            data,
-            use_list=False,
-            max_array_len=min(MAX_ITEMS, len(data)),
-            max_map_len=0,
-            max_ext_len=0,
-            list_hook=_array_counter() if len(data) > _MAX_ARRAYS else None,
-        )
-    except (ValueError, msgpack.UnpackException) as error:
-        raise PeerError(f"not msgpack within the limits: {type(error).__name__}") from None
+        return decoder.decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise PeerError(f"not a valid frame: {str(error)[:200]}") from None
 
 
-def _array_counter() -> Reader:
-    left = iter(range(_MAX_ARRAYS))
-
-    def count(array: Any) -> Any:
-        if next(left, None) is None:
-            raise PeerError(f"a frame has at most {_MAX_ARRAYS} arrays")
-        return array
-
-    return count
-
-
-def _refuse(wanted: str, value: object) -> typing.NoReturn:
-    raise PeerError(f"expected {wanted}, got a {type(value).__name__}")
-
-
-_SCALARS: dict[Any, Reader] = {
-    int: lambda v: v if type(v) is int and 0 <= v < 1 << 63 else _refuse("a count", v),
-    float: lambda v: v if type(v) in (float, int) and 0 <= v < math.inf else _refuse("a duration", v),
-    bool: lambda v: v if type(v) is bool else _refuse("a flag", v),
-    bytes: lambda v: v if type(v) is bytes else _refuse("bytes", v),
-    str: lambda v: v if type(v) is str and len(v) <= MAX_TEXT_CHARS else _refuse("a short text", v),
-}
-
-
-def _reader(kind: Any) -> Reader:
-    """A function that checks a parsed value against an annotation, and builds it. The schema bounds the nesting."""
-    if kind in _SCALARS:
-        return _SCALARS[kind]
-    arguments = typing.get_args(kind)
-    if typing.get_origin(kind) in (types.UnionType, typing.Union):
-        return _union_reader(arguments)
-    if arguments and arguments[-1] is ...:
-        item = _reader(arguments[0])
-        return lambda v: tuple([item(each) for each in v]) if type(v) is tuple else _refuse("an array", v)
-    if not arguments and issubclass(kind, Enum):
-        members = {member.value: member for member in kind}
-        return lambda v: members[v] if type(v) is str and v in members else _refuse(kind.__name__, v)
-    fields = [_reader(field) for field in arguments or typing.get_type_hints(kind).values()]
-    built = tuple if arguments else kind
-
-    def read(value: Any) -> Any:
-        if type(value) is not tuple or len(value) != len(fields):
-            _refuse(f"the {len(fields)} fields of {kind.__name__}", value)
-        return tuple.__new__(built, [field(each) for field, each in zip(fields, value, strict=False)])
-
-    return read
-
-
-def _union_reader(kinds: tuple[Any, ...]) -> Reader:
-    optional = types.NoneType in kinds
-    readers = {kind: _reader(kind) for kind in kinds if kind is not types.NoneType}
-    first = next(iter(readers.values()))
-    return lambda v: None if v is None and optional else readers.get(type(v), first)(v)
+def _encodable(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_encodable(each) for each in value]
+    return value.encode(errors="replace").decode() if isinstance(value, str) else value

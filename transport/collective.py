@@ -8,7 +8,7 @@ import struct
 from contextlib import suppress
 
 from kvferry.transport.address import Address, Listener
-from kvferry.transport.door import Door, knock, read_exactly
+from kvferry.transport.auth import AuthListener, connect_with_token, read_exactly
 
 _CLAIM = struct.Struct("<IIq")  # rank, size, value
 _ANSWER = struct.Struct("<BqH")  # index into _ERRORS, the minimum, the length of the error's text
@@ -41,17 +41,19 @@ async def lead(value: int, size: int, address: Address, token: bytes, timeout_s:
             if not over.is_set():  # it gave up, and may call again
                 del claims[rank]
 
-    door = Door(Listener(address), token, lambda sock: callers.update({asyncio.create_task(hear(sock)): sock}))
+    listener = AuthListener(
+        Listener(address), token, lambda sock: callers.update({asyncio.create_task(hear(sock)): sock})
+    )
     try:
         async with asyncio.timeout(timeout_s):
             await over.wait()
     except TimeoutError:
         missing = sorted(set(range(1, size)) - set(claims))
-        hint = "; a caller with another `secret` was turned away" if door.refused else ""
+        hint = "; a caller with another `secret` was turned away" if listener.refused else ""
         problems.append(TimeoutError(f"ranks {missing} did not call `minimum` at {address} in {timeout_s:g} s{hint}"))
     finally:
         over.set()
-        await door.close()
+        await listener.close()
         for task in callers:
             task.cancel()
         await asyncio.gather(*callers, return_exceptions=True)
@@ -93,5 +95,5 @@ async def follow(value: int, rank: int, size: int, leader: Address, token: bytes
 async def _reach(leader: Address, token: bytes) -> socket.socket:
     while True:
         with suppress(OSError):
-            return await knock(leader, token)
+            return await connect_with_token(leader, token)
         await asyncio.sleep(_RETRY_S)

@@ -30,14 +30,14 @@ _POLL_S = 50e-6, 0.05  # the pause is a share of the time since anything last ha
 _POLL_SHARE = 1 / 8
 
 
-class Staging(NamedTuple):
+class RemoteStaging(codec.Record, frozen=True):
     """A sender's staging, as a receiver needs to know it."""
 
-    agent: str
+    agent: codec.Text
     metadata: bytes
-    address: int
-    size_bytes: int
-    gpu: int | None
+    address: codec.Count
+    size_bytes: codec.Count
+    gpu: codec.Count | None
 
 
 class _Flight(NamedTuple):
@@ -62,7 +62,7 @@ def load() -> ModuleType:
     raise ModuleNotFoundError("transport='nixl' needs NIXL: pip install 'nixl>=1.5'", name="nixl")
 
 
-class NixlPlane:
+class NixlAgent:
     """One NIXL agent. `describe` and `close` block, and nothing else does."""
 
     def __init__(self, outbound: torch.Tensor, inbound: torch.Tensor, *, loopback: bool = True) -> None:
@@ -77,7 +77,7 @@ class NixlPlane:
         self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._lock = threading.Lock()
         self._closed = False
-        self._opened: Future[Staging] = Future()
+        self._opened: Future[RemoteStaging] = Future()
         self._thread = threading.Thread(target=self._serve, name="kvferry-nixl", daemon=True)
         self._thread.start()
         self._queue(partial(self._start, loopback))
@@ -87,10 +87,19 @@ class NixlPlane:
         return codec.pack(self._opened.result())
 
     def reader(self, info: bytes) -> NixlReader:
-        """For the plane that gave this description. Raises PeerError; if it can't be reached, its reads fail."""
-        reader = NixlReader(self, codec.unpack(Staging, info))
+        """For the agent that gave this description. Raises PeerError; if it can't be reached, its reads fail."""
+        reader = NixlReader(self, codec.unpack(RemoteStaging, info))
         self._queue(partial(self._meet, reader))
         return reader
+
+    def read(self, reader: NixlReader, offset: int, size_bytes: int, into: int) -> Future[None]:
+        future: Future[None] = Future()
+        if not self._queue(partial(self._begin, reader, offset, size_bytes, into, future)):
+            future.set_exception(OSError("the NIXL plane is closed"))
+        return future
+
+    def release(self, reader: NixlReader) -> None:
+        self._queue(partial(self._let_go, reader.staging.agent))
 
     def close(self) -> None:
         with self._lock:
@@ -104,7 +113,7 @@ class NixlPlane:
                 self._calls.put(call)
             return not self._closed
 
-    # The rest runs on the plane's thread.
+    # The rest runs on the agent's thread.
 
     def _serve(self) -> None:
         quiet_s = 0.0
@@ -130,7 +139,7 @@ class NixlPlane:
         except Exception as error:  # NIXL's exceptions share no base class
             self._opened.set_exception(error if isinstance(error, ImportError) else _failure(error))
 
-    def _open(self, loopback: bool) -> Staging:
+    def _open(self, loopback: bool) -> RemoteStaging:
         nixl, outbound = self._nixl, self._tensors[0]
         if self._gpu is not None:
             torch.cuda.set_device(self._gpu)
@@ -142,7 +151,7 @@ class NixlPlane:
             region = nixl.nixlRegDList(self._kind(self._gpu), [(tensor.data_ptr(), len(tensor), self._gpu or 0, "")])
             self._agent.registerMem(region, [backend])
             self._registered.append(region)
-        return Staging(self._name, self._agent.getLocalMD(), outbound.data_ptr(), len(outbound), self._gpu)
+        return RemoteStaging(self._name, self._agent.getLocalMD(), outbound.data_ptr(), len(outbound), self._gpu)
 
     def _kind(self, gpu: int | None) -> Any:
         return self._nixl.DRAM_SEG if gpu is None else self._nixl.VRAM_SEG
@@ -220,24 +229,21 @@ class NixlPlane:
 
 
 class NixlReader:
-    """A `plane.Reader`. A read from a frozen peer stays pending, and keeps its slot, until it answers or dies."""
+    """A `StagingReader`. A read from a frozen peer stays pending, and keeps its slot, until it answers or dies."""
 
-    def __init__(self, plane: NixlPlane, staging: Staging) -> None:
-        self._plane = plane
+    def __init__(self, agent: NixlAgent, staging: RemoteStaging) -> None:
+        self._agent = agent
         self.staging = staging
         self.closed = False
         self.refusal: str | None = None
 
     def read(self, offset: int, size_bytes: int, into: int) -> Future[None]:
-        future: Future[None] = Future()
-        if not self._plane._queue(partial(self._plane._begin, self, offset, size_bytes, into, future)):
-            future.set_exception(OSError("the NIXL plane is closed"))
-        return future
+        return self._agent.read(self, offset, size_bytes, into)
 
     def close(self) -> None:
         if not self.closed:
             self.closed = True
-            self._plane._queue(partial(self._plane._let_go, self.staging.agent))
+            self._agent.release(self)
 
 
 def _failure(error: Exception) -> OSError:

@@ -33,7 +33,7 @@ class Keys:
         seed = hashlib.scrypt(raw, salt=b"kvferry curve 1", n=1 << 14, r=8, p=1, dklen=96)
         self._server, self._client = z85.encode(seed[:32]), z85.encode(seed[32:64])
         self.token = seed[64:]
-        """For a door that has no control link to hand out a token of its own."""
+        """For a listener that has no control link to hand out a token of its own."""
         self._server_public, self._client_public = zmq.curve_public(self._server), zmq.curve_public(self._client)
 
     def serve(self, sock: zmq.Socket[bytes]) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from kvferry.transport.address import Ipc
-from kvferry.transport.door import knock, readable
+from kvferry.transport.auth import connect_with_token, readable
 from kvferry.transport.memory import SharedMemory
 
 _MAX_FDS = 2
@@ -18,7 +18,7 @@ _CREDENTIALS = struct.Struct("iII")
 
 
 def share(memories: Sequence[SharedMemory], sock: socket.socket) -> None:
-    """Send the memories to a caller that came through the door, and close its connection."""
+    """Send the memories to a caller that has proved its token, and close its connection."""
     with sock, ExitStack() as stack:
         _require_same_user(sock)
         fds = []
@@ -30,7 +30,7 @@ def share(memories: Sequence[SharedMemory], sock: socket.socket) -> None:
 
 async def attach(address: Ipc, token: bytes) -> list[SharedMemory]:
     """Map what the peer at this address shares. Raises OSError if it is on another machine, or another user's."""
-    with await knock(address, token) as sock:
+    with await connect_with_token(address, token) as sock:
         _require_same_user(sock)
         await readable(sock)
         # socket.recv_fds ignores its flags, and a descriptor must not leak into the host's children.

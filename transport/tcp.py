@@ -13,8 +13,8 @@ from queue import SimpleQueue
 from typing import Self
 
 from kvferry.transport.address import Tcp
+from kvferry.transport.auth import connect_with_token, read_exactly
 from kvferry.transport.channel import SILENCE_S
-from kvferry.transport.door import knock, read_exactly
 from kvferry.transport.memory import SharedMemory
 
 STREAMS = 2
@@ -67,7 +67,7 @@ class TcpServer:
 
 
 class TcpReader:
-    """A `plane.Reader`, with a thread for each socket."""
+    """A `StagingReader`, with a thread for each socket."""
 
     def __init__(self, sockets: list[socket.socket], staging: SharedMemory) -> None:
         self._sockets = sockets
@@ -87,7 +87,7 @@ class TcpReader:
     async def connect(cls, address: Tcp, token: bytes, staging: SharedMemory) -> Self:
         with ExitStack() as stack:
             try:
-                sockets = [stack.enter_context(await knock(address, token)) for _ in range(STREAMS)]
+                sockets = [stack.enter_context(await connect_with_token(address, token)) for _ in range(STREAMS)]
                 for sock in sockets:
                     await read_exactly(sock, 1)
             except OSError as error:

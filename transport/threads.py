@@ -11,6 +11,19 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
+def fulfil(outcome: Future[T], call: Callable[[], T]) -> None:
+    """Give a future the outcome of a call, unless it was cancelled first."""
+    if outcome.set_running_or_notify_cancel():
+        _run(outcome, call)
+
+
+def _run(outcome: Future[T], call: Callable[[], T]) -> None:
+    try:
+        outcome.set_result(call())
+    except BaseException as error:
+        outcome.set_exception(error)
+
+
 async def in_thread(call: Callable[[], T]) -> T:
     """Run on a thread of its own, which ends with the call. The host's default executor may be full, or shut down.
 
@@ -18,14 +31,7 @@ async def in_thread(call: Callable[[], T]) -> T:
     """
     outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            outcome.set_result(call())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    thread = threading.Thread(target=run, name="kvferry-call", daemon=True)
+    thread = threading.Thread(target=_run, args=(outcome, call), name="kvferry-call", daemon=True)
     try:
         thread.start()
     except RuntimeError:  # the interpreter is exiting, or out of threads, and an engine must still close
@@ -35,7 +41,7 @@ async def in_thread(call: Callable[[], T]) -> T:
     return result
 
 
-async def outlast(future: asyncio.Future[T]) -> T:
+async def wait_uncancellable(future: asyncio.Future[T]) -> T:
     """Wait for a future. If cancelled, leave it running and hold the CancelledError back until it is done."""
     cancelled = None
     while not future.done():

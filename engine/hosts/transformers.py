@@ -37,7 +37,7 @@ class PagedModel:
             raise ValueError("the pool does not fit: {} is {!r} in the model, and {!r} in the pool".format(*difference))
         self._bridge = CacheBridge(model.config, self.pool)
         self._longest_tokens = _steady_rope_tokens(model.config.get_text_config(decoder=True))
-        paged = (group for group in spec.groups if group.kind != "state")
+        paged = (group for group in spec.groups if not group.rules.one_position)
         self._boundary_tokens = math.lcm(*(self.pool.block_rows[group.name] for group in paged))
 
     @classmethod
@@ -49,7 +49,7 @@ class PagedModel:
     def prefill(self, extent: Extent, end: int | None = None) -> torch.Tensor:
         """Compute a reserved extent from its valid prefix up to `end` (by default, all of it), and commit that."""
         start, end = extent.valid_tokens, len(extent.tokens) if end is None else end
-        stateful = "state" in self.pool.spec.kinds
+        stateful = self.pool.spec.resume.one_position
         self.cache.commit_computed(extent, start=start, end=start)  # refuses an extent that a receive still writes
         if not max(start, 1) <= end <= len(extent.tokens):
             raise ValueError(f"end must be from {max(start, 1)} to the extent's {len(extent.tokens)} tokens, not {end}")
@@ -83,7 +83,7 @@ class PagedModel:
 
     def rerun(self, extent: Extent) -> torch.Tensor:
         """Run the last valid token again, for its logits. Writes nothing, since its block may be shared by now."""
-        if "state" in self.pool.spec.kinds:
+        if self.pool.spec.resume.one_position:
             raise ValueError("recurrent state can't run its last token again: send the first token in `meta`")
         if not extent.valid_tokens:
             raise ValueError("the extent has no valid token to run again")

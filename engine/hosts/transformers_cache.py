@@ -11,9 +11,9 @@ import torch
 from transformers import DynamicCache, PreTrainedConfig
 
 from kvferry.engine.extent import HOLE, Extent
+from kvferry.engine.layout.buffers import Buffer
 from kvferry.engine.layout.hf.fields import Fields
 from kvferry.engine.layout.pool import KVPool
-from kvferry.engine.layout.spec import Buffer
 
 _CONV_SECTIONS = ("conv_q", "conv_k", "conv_v", "conv_x", "conv_b", "conv_c")  # in the order of their channels
 _ROLES = {"k", "v", "latent", "state", *_CONV_SECTIONS}
@@ -45,7 +45,7 @@ class CacheBridge:
         @cache
         def index(name: str) -> Index:
             group = self._pool.spec.group(name)
-            first = max(0, tokens + 1 - group.tokens) if group.kind == "window" else 0  # the next token is in it too
+            first = max(0, tokens + 1 - group.tokens) if group.rules.slides else 0  # the next token is in it too
             return self._index(extent, name, range(first, tokens))
 
         for n, roles in self._layers.items():

@@ -13,8 +13,9 @@ from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
 
+from kvferry.engine.layout.buffers import Buffer, Group
 from kvferry.engine.layout.shard import Shard
-from kvferry.engine.layout.spec import Buffer, CacheSpec, Group
+from kvferry.engine.layout.spec import CacheSpec
 
 ROUTE_ROW_BYTES = 4 << 20
 """A chunk is a whole number of a route's rows, so lanes are dealt into routes whose rows are no larger than this."""

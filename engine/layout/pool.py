@@ -11,12 +11,14 @@ import torch
 
 from kvferry.engine.layout import sizing
 from kvferry.engine.layout.aliasing import block_spaces
+from kvferry.engine.layout.buffers import Buffer
+from kvferry.engine.layout.checks import require_int
 from kvferry.engine.layout.geometry import Geometry, Place
 from kvferry.engine.layout.ownership import Ownership
 from kvferry.engine.layout.shard import Shard
 from kvferry.engine.layout.sizing import PerGroup
 from kvferry.engine.layout.skipped import SkippedRows
-from kvferry.engine.layout.spec import Buffer, CacheSpec, require_int
+from kvferry.engine.layout.spec import CacheSpec
 from kvferry.transport.memory import SharedMemory
 
 _WHOLE = Shard()
@@ -70,7 +72,7 @@ class KVPool:
                 bounds[index] = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
         self.geometry = Geometry(spec, shard, places, bounds, owner=[view.detach() for view in views.values()])
         last_views = {buffer.group: views[buffer.name] for buffer in spec.buffers if buffer.name in views}
-        self.skipped = {g.name: SkippedRows(last_views[g.name]) for g in self.held_groups if g.kind == "window"}
+        self.skipped = {g.name: SkippedRows(last_views[g.name]) for g in self.held_groups if g.rules.slides}
         self.epoch = Epoch()
         self.epoch_listeners: list[Callable[[], None]] = []
         shared = memory is not None or any(
@@ -227,7 +229,7 @@ def _check_view(buffer: Buffer, view: torch.Tensor, spec: CacheSpec, shard: Shar
     if view.dtype != buffer.dtype:
         raise ValueError(f"view {buffer.name!r} is {view.dtype}, but the spec says {buffer.dtype}")
     heads = len(shard.heads(buffer))
-    one_row = spec.group(buffer.group).kind in ("state", "opaque")
+    one_row = spec.group(buffer.group).rules.rewritten
     if view.shape[2:] != (heads, buffer.width) or not view.numel() or (one_row and view.shape[1] != 1):
         wanted = f"[blocks, {1 if one_row else 'rows'}, {heads}, {buffer.width}]"
         raise ValueError(f"view {buffer.name!r} has shape {list(view.shape)}, but this shard needs {wanted}")

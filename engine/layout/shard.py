@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import KW_ONLY, InitVar, dataclass
 
-from kvferry.engine.layout.spec import Buffer, CacheSpec, require_int
+from kvferry.engine.layout.buffers import Buffer
+from kvferry.engine.layout.checks import require_int
+from kvferry.engine.layout.spec import CacheSpec
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,9 @@ from typing import TypeAlias
 
 import torch
 
+from kvferry.engine.layout.checks import require_int
 from kvferry.engine.layout.shard import Shard
-from kvferry.engine.layout.spec import CacheSpec, require_int
+from kvferry.engine.layout.spec import CacheSpec
 
 PerGroup: TypeAlias = int | Mapping[str, int]
 
@@ -45,8 +46,8 @@ def block_rows(spec: CacheSpec, block_tokens: PerGroup | None) -> dict[str, int]
     rows = {}
     for group in spec.groups:
         tokens = wanted.get(group.name, DEFAULT_BLOCK_TOKENS)
-        rows[group.name] = 1 if group.kind in ("state", "opaque") else -(-tokens // group.row_tokens)
-        exact = isinstance(block_tokens, Mapping) and group.name in wanted and group.kind != "state"
+        rows[group.name] = 1 if group.rules.rewritten else -(-tokens // group.row_tokens)
+        exact = isinstance(block_tokens, Mapping) and group.name in wanted and not group.rules.one_position
         if exact and rows[group.name] * group.row_tokens != tokens:
             raise ValueError(f"group {group.name!r} has a row per {group.tokens} tokens: a block can't hold {tokens}")
     return rows
@@ -68,7 +69,7 @@ class Sizer:
     def blocks(self, tokens: int) -> dict[str, int]:
         counts = {}
         for group in self._groups:
-            if group.kind == "state":
+            if group.rules.one_position:
                 count = self._fixed.get(group.name, -(-tokens // TOKENS_PER_STATE_SLOT) + 1)
             else:
                 count = tokens // (self._rows[group.name] * group.row_tokens)

@@ -1,113 +1,20 @@
-"""A model's cache as data: named buffers, in groups that share a block table."""
+"""A model's whole cache as data, and its fingerprint."""
 
 from __future__ import annotations
 
 import hashlib
 import json
-import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any, Literal, Self, get_args
+from typing import Any, Self
 
 import torch
 
-Kind = Literal["full", "window", "compressed", "opaque", "state"]
-
-MAX_INDEX = 1 << 15  # buffers and heads have 16 bits each in a digest's key, which must fit a signed word
-
-
-def require_int(name: str, value: object, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}")
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def dtype_named(name: str) -> torch.dtype:
-    dtype = vars(torch).get(name.removeprefix("torch."))
-    if not isinstance(dtype, torch.dtype):
-        raise ValueError(f"{name!r} is not a torch dtype")
-    return dtype
-
-
-@dataclass(frozen=True)
-class Group:
-    """Buffers that share one block table and block size.
-
-    | kind | holds | `tokens` |
-    |---|---|---|
-    | `full` | a row per token | |
-    | `window` | a row per token, of which only the last `tokens` matter | the window |
-    | `compressed` | a row per `tokens` tokens, once they are all there | the ratio |
-    | `opaque` | a row per block, in a packing that can't be cut by token | the block size |
-    | `state` | one row per request, valid at one position | |
-    """
-
-    name: str
-    kind: Kind = "full"
-    tokens: int = 1
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.name, str) or not self.name:
-            raise ValueError(f"a group needs a name, not {self.name!r}")
-        if self.kind not in get_args(Kind):
-            raise ValueError(f"group {self.name!r}: kind must be one of {get_args(Kind)}, not {self.kind!r}")
-        require_int(f"group {self.name!r}: tokens", self.tokens)
-        if self.kind in ("full", "state") and self.tokens != 1:
-            raise ValueError(f"group {self.name!r}: a {self.kind} group takes no `tokens`")
-
-    @property
-    def row_tokens(self) -> int:
-        return self.tokens if self.kind in ("compressed", "opaque") else 1
-
-    def rows(self, tokens: int, have: int = 0) -> range:
-        """The rows needed to resume after `tokens` tokens, by a holder that could resume after `have`."""
-        if have >= tokens:
-            return range(0)
-        if self.kind == "state":
-            return range(1)
-        if self.kind == "window":
-            return range(max(have, tokens - self.tokens), tokens)
-        stop = -(-tokens // self.tokens) if self.kind == "opaque" else tokens // self.tokens
-        return range(have // self.tokens, stop)
-
-
-@dataclass(frozen=True)
-class Buffer:
-    """One tensor of one layer. A row of it is `heads` times `width` values.
-
-    Tensor-parallel ranks split the heads, unless the buffer is `replicated` on all of them.
-    """
-
-    name: str
-    layer: int
-    group: str
-    heads: int
-    width: int
-    dtype: torch.dtype
-    replicated: bool = False
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.name, str) or not self.name:
-            raise ValueError(f"a buffer needs a name, not {self.name!r}")
-        require_int(f"buffer {self.name!r}: layer", self.layer, 0)
-        require_int(f"buffer {self.name!r}: heads", self.heads)
-        require_int(f"buffer {self.name!r}: width", self.width)
-        if self.heads > MAX_INDEX:
-            raise ValueError(f"buffer {self.name!r}: at most {MAX_INDEX} heads, not {self.heads}")
-        if not isinstance(self.dtype, torch.dtype):
-            raise ValueError(f"buffer {self.name!r}: dtype must be a torch dtype, not {self.dtype!r}")
-
-    @property
-    def head_bytes(self) -> int:
-        return self.width * self.dtype.itemsize
-
-    @property
-    def row_bytes(self) -> int:
-        return self.heads * self.head_bytes
+from kvferry.engine.layout.buffers import MAX_INDEX, Buffer, Group, dtype_name, dtype_named
+from kvferry.engine.layout.checks import require_int
+from kvferry.engine.layout.hf.reader import read_layout
+from kvferry.engine.layout.resume import Kind, Resume
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -169,8 +76,6 @@ class CacheSpec:
         "fp8", "fp8_e5m2" and "nvfp4" add scale buffers, and a plain dtype adds none. Raises ValueError for a missing
         field, and for an architecture or layer type whose cache is not known.
         """
-        from kvferry.engine.layout.hf.reader import read_layout
-
         layout = read_layout(config, dtype, kv_dtype)
         return cls(model, layout.buffers, layout.groups, encoding)
 
@@ -189,19 +94,23 @@ class CacheSpec:
     def bytes_per_token(self) -> int:
         """One logical copy of what grows with the prompt, rounded up to a whole byte."""
         groups = ((buffer, self.group(buffer.group)) for buffer in self.buffers)
-        growing = [(buffer, group) for buffer, group in groups if group.kind not in ("window", "state")]
+        growing = [(buffer, group) for buffer, group in groups if group.rules.grows]
         return -(-sum(b.row_bytes * self.step_tokens // group.row_tokens for b, group in growing) // self.step_tokens)
 
     @property
     def fixed_bytes(self) -> int:
         """One logical copy of what a request holds however long it is: full windows and recurrent state."""
         groups = ((buffer, self.group(buffer.group)) for buffer in self.buffers)
-        return sum(buffer.row_bytes * group.tokens for buffer, group in groups if group.kind in ("window", "state"))
+        return sum(buffer.row_bytes * group.tokens for buffer, group in groups if not group.rules.grows)
 
     @cached_property
+    def resume(self) -> Resume:
+        return Resume(group.rules for group in self.groups)
+
+    @property
     def step_tokens(self) -> int:
         """The distance between positions at which no group is in the middle of a row."""
-        return math.lcm(*(group.row_tokens for group in self.groups))
+        return self.resume.step_tokens
 
     @cached_property
     def kinds(self) -> frozenset[Kind]:
@@ -241,7 +150,7 @@ class CacheSpec:
         return {
             "model": self.model,
             "encoding": self.encoding,
-            "groups": [dict(vars(group)) for group in self.groups],
+            "groups": [asdict(group) for group in self.groups],
             "buffers": [vars(buffer) | {"dtype": dtype_name(buffer.dtype)} for buffer in self.buffers],
         }
 

@@ -1,10 +1,9 @@
-"""What the core asks of its shell. A link is the shell's name for one connection, and is never used twice."""
+"""What the core asks of its driver, as plain data. A link is the number of one connection, and is never used twice."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from kvferry.engine.extent import Snapshot
 from kvferry.engine.layout.plan import Route
@@ -12,7 +11,7 @@ from kvferry.engine.layout.shard import Shard
 from kvferry.engine.layout.spec import CacheSpec
 from kvferry.engine.protocol.lifecycle import State
 from kvferry.engine.protocol.messages import Key, Message, Outcome, Result
-from kvferry.kernels.table import Digests, Int64s, Rows
+from kvferry.kernels.table import Int64s, Rows
 
 
 class Dial(NamedTuple):
@@ -43,29 +42,29 @@ class Attach(NamedTuple):
     shard: Shard
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class Job:
-    """Work on rows of this rank's `blocks`. The shell reports each job to `Node.copied`, exactly once."""
+    """Work on rows of this rank's `blocks`. The driver reports each job to `Node.copied`, exactly once."""
 
     key: Key
     route: Route
     rows: Rows
     blocks: Int64s
-    on_done: Callable[[Any, Digests | None], None]
 
     @property
     def size_bytes(self) -> int:
         return (self.rows.stop - self.rows.start) * self.route.row_bytes
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class Gather(Job):
-    """Digest the rows, and copy them to this offset in staging if there is one."""
+    """Digest the rows of a chunk, and copy them to this offset in staging if there is one."""
 
+    chunk: int
     offset: int | None
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class Scatter(Job):
     """Copy the bytes that a result names into the pages, and digest what was stored."""
 
@@ -73,13 +72,13 @@ class Scatter(Job):
     result: Result
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class Audit(Job):
     """Digest the rows from the pages again."""
 
 
-class Store(NamedTuple):
-    """Write the first `tokens` to the disk store on this link, then call `Node.saved`."""
+class SavePrefix(NamedTuple):
+    """Write the first `tokens` to the store on this link, then call `Node.saved`."""
 
     key: Key
     link: int
@@ -108,4 +107,4 @@ class Settled(NamedTuple):
     tags: list[int]
 
 
-Action: TypeAlias = Dial | Hangup | Send | Attach | Job | Store | Revoke | Finish | Settled
+Action: TypeAlias = Dial | Hangup | Send | Attach | Job | SavePrefix | Revoke | Finish | Settled

@@ -26,7 +26,7 @@ class Config:
     shard: Shard
     block_rows: dict[str, int]
     address: str
-    life: int
+    incarnation: int
     rank: int = 0
     size: int = 1
     leader: str = ""
@@ -35,12 +35,11 @@ class Config:
     max_repairs: int
     chunk_bytes: int = limits.CHUNK_BYTES
     direct_chunk_bytes: int = 0  # what chunks from a mapped pool may grow to
-    access: bytes = b""
 
     @cached_property
     def member(self) -> Member:
         layers = None if self.shard.layers is None else tuple(self.shard.layers)
-        return Member(self.address, self.life, self.shard.tp_rank, self.shard.tp_size, layers)
+        return Member(self.address, self.incarnation, self.shard.tp_rank, self.shard.tp_size, layers)
 
     @cached_property
     def spec_wire(self) -> bytes:
@@ -133,7 +132,7 @@ class Context:
         self.timers = Timers()
         self.actions: list[Action] = []
         self.counters: Counter[str] = Counter()
-        self._links = itertools.count(-1, -1)  # the shell numbers accepted links upwards
+        self._links = itertools.count(-1, -1)  # the sockets number accepted links upwards
 
     def new_link(self) -> int:
         return next(self._links)

@@ -1,4 +1,7 @@
-"""Each transfer's life as a table. A pair that is not listed is a bug: it raises and changes nothing.
+"""Each transfer's states as a table. A pair that is not listed is a bug: it raises and changes nothing.
+
+A receive is SUSPECT from its first failed check, since a stray write may have spoilt rows that had passed. From there
+only an audit, which reads everything back, leads to a yes.
 
 An outcome and the pages' release are separate things. DRAINING waits for copies before the vote, because a
 write in flight could still spoil what the vote vouches for. CLOSING waits for them after a decision that
@@ -16,17 +19,25 @@ class State(StrEnum):
     CONNECTING = auto()
     OFFERED = auto()
     COPYING = auto()
+    SUSPECT = auto()
     AUDITING = auto()
     DRAINING = auto()
     VOTED = auto()
     CLOSING = auto()
     DONE = auto()
 
+    @property
+    def phase(self) -> State:
+        """The name under which reports count the time in this state."""
+        return State.COPYING if self is State.SUSPECT else self
+
 
 class Event(StrEnum):
     START = auto()  # the caller gave an extent
     FETCH = auto()  # an attempt begins
-    MISMATCH = auto()  # an attempt ended, and something had failed a check
+    RESTART = auto()  # a store has fewer tokens than were asked for, so all is fetched anew
+    MISMATCH = auto()  # something failed a check
+    AUDIT = auto()  # a suspect attempt has ended
     JUDGED = auto()  # this rank's work is over
     ABORT = auto()  # a cancel, a deadline, a refusal or a lost peer
     DECIDED = auto()  # rank 0 has spoken, or the group broke
@@ -58,9 +69,14 @@ RECEIVE: Table = {
     (State.CONNECTING, Event.FETCH): State.COPYING,
     (State.CONNECTING, Event.ABORT): State.DRAINING,
     (State.CONNECTING, Event.DECIDED): State.CLOSING,
-    (State.COPYING, Event.FETCH): State.COPYING,
-    (State.COPYING, Event.MISMATCH): State.AUDITING,
-    (State.AUDITING, Event.FETCH): State.COPYING,
+    (State.COPYING, Event.RESTART): State.COPYING,
+    (State.COPYING, Event.MISMATCH): State.SUSPECT,
+    (State.SUSPECT, Event.RESTART): State.COPYING,
+    (State.SUSPECT, Event.MISMATCH): State.SUSPECT,
+    (State.SUSPECT, Event.AUDIT): State.AUDITING,
+    (State.SUSPECT, Event.ABORT): State.DRAINING,
+    (State.SUSPECT, Event.DECIDED): State.CLOSING,
+    (State.AUDITING, Event.FETCH): State.SUSPECT,
     (State.AUDITING, Event.JUDGED): State.VOTED,
     (State.AUDITING, Event.ABORT): State.DRAINING,
     (State.AUDITING, Event.DECIDED): State.CLOSING,

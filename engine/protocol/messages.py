@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import NamedTuple, TypeAlias
 
 from kvferry.engine.verdict import Evidence, Reason
+from kvferry.transport.codec import Array, Codec, Count, Record, Seconds, Text
 
 WIRE_VERSION = 2
 
@@ -19,158 +20,158 @@ class Key(NamedTuple):
     """Names a transfer within a group. An engine may send and receive under the same id."""
 
     role: Role
-    id: str
+    id: Text
 
 
 class Member(NamedTuple):
-    """One rank of a group. `life` is drawn anew each time an engine starts."""
+    """One rank of a group. `incarnation` is drawn anew each time an engine starts."""
 
-    address: str
-    life: int
-    tp_rank: int
-    tp_size: int
-    layers: tuple[int, ...] | None
+    address: Text
+    incarnation: Count
+    tp_rank: Count
+    tp_size: Count
+    layers: Array[Count] | None
 
 
 class Outcome(NamedTuple):
     """A verdict on the wire. No reason means verified."""
 
-    tokens: int
+    tokens: Count
     reason: Reason | None
-    detail: str = ""
-    evidence: tuple[Evidence, ...] = ()
-    repairs: int = 0
+    detail: Text = ""
+    evidence: Array[Evidence] = ()
+    repairs: Count = 0
     meta: bytes | None = None
 
 
-# From a receiver to a sender. `owner` is the life of the receiver's rank 0: an offer serves one group only.
+# From a receiver to a sender. `owner` is the incarnation of the receiver's rank 0: an offer serves one group only.
 
 
 # Each request carries its spec's `fingerprint`, because either side's weights can change while a link is open.
 
 
-class Hello(NamedTuple):
+class Hello(Record, frozen=True, tag=1):
     """Opens a link."""
 
 
-class Claim(NamedTuple):
+class Claim(Record, frozen=True, tag=2):
     """Keep this offer's lease alive for as long as this link is heard from."""
 
-    id: str
-    owner: int
-    fingerprint: str
+    id: Text
+    owner: Count
+    fingerprint: Text
 
 
 class Span(NamedTuple):
     """Rows of a route's lanes, with a digest for each lane of each `cell` rows."""
 
     lanes: bytes
-    start: int
-    stop: int
-    cell: int
+    start: Count
+    stop: Count
+    cell: Count
 
 
-class Fetch(NamedTuple):
+class Fetch(Record, frozen=True, tag=3):
     """Claim an offer and ask for spans of it. `key` is the chained hash of the salt and the first `tokens`."""
 
-    id: str
-    owner: int
-    fingerprint: str
-    attempt: int
-    tokens: int
+    id: Text
+    owner: Count
+    fingerprint: Text
+    attempt: Count
+    tokens: Count
     key: bytes
     direct: bool  # the receiver has mapped the sender's pool, and needs only digests and block ids
-    chunk_bytes: int
-    spans: tuple[Span, ...]
+    chunk_bytes: Count
+    spans: Array[Span]
 
 
-class Ack(NamedTuple):
+class Ack(Record, frozen=True, tag=4):
     """The receiver has finished with a result's bytes."""
 
-    ticket: int
+    chunk: Count
 
 
-class Renew(NamedTuple):
+class Renew(Record, frozen=True, tag=5):
     """Keeps a quiet link's claims alive."""
 
 
-class Release(NamedTuple):
+class Release(Record, frozen=True, tag=6):
     """The receiving group has decided."""
 
-    id: str
-    owner: int
+    id: Text
+    owner: Count
     outcome: Outcome
 
 
 # From a sender to a receiver.
 
 
-class Welcome(NamedTuple):
-    """Only rank 0 lists `members`. `access` tells the receiver's shell how to reach the bytes."""
+class Welcome(Record, frozen=True, tag=10):
+    """Only rank 0 lists `members`. `access` tells the receiver's planes how to reach the bytes."""
 
-    life: int
+    incarnation: Count
     spec: bytes
-    members: tuple[Member, ...]
-    lease_s: float
+    members: Array[Member]
+    lease_s: Seconds
     access: bytes
 
 
-class Result(NamedTuple):
+class Result(Record, frozen=True, tag=11):
     """Attests one chunk, once it has been read. A submission that failed has `size_bytes` 0.
 
     The bytes lie at `offset` in the sender's staging or, for a direct fetch, in `blocks` of its pool.
     """
 
-    id: str
-    attempt: int
-    span: int
-    start: int
-    stop: int
-    size_bytes: int
+    id: Text
+    attempt: Count
+    span: Count
+    start: Count
+    stop: Count
+    size_bytes: Count
     digests: bytes
-    ticket: int
-    offset: int
+    chunk: Count
+    offset: Count
     blocks: bytes
 
 
-class Done(NamedTuple):
+class Done(Record, frozen=True, tag=12):
     """Ends an attempt. `size_bytes` totals its results. A store may hold fewer `tokens` than were asked for."""
 
-    id: str
-    attempt: int
-    size_bytes: int
-    tokens: int
+    id: Text
+    attempt: Count
+    size_bytes: Count
+    tokens: Count
     meta: bytes | None
 
 
-class Refuse(NamedTuple):
+class Refuse(Record, frozen=True, tag=13):
     """`model` names the sender's weights, if the fingerprints differ."""
 
-    id: str
+    id: Text
     reason: Reason
-    detail: str
-    model: str | None = None
+    detail: Text
+    model: Text | None = None
 
 
-class Bye(NamedTuple):
+class Bye(Record, frozen=True, tag=14):
     """This link will not be served. Hang up."""
 
     reason: Reason
-    detail: str
+    detail: Text
 
 
 # Between rank 0 and the other ranks of a group.
 
 
-class Join(NamedTuple):
-    rank: int
-    size: int
+class Join(Record, frozen=True, tag=20):
+    rank: Count
+    size: Count
     spec: bytes
     member: Member
 
 
-class Joined(NamedTuple):
-    life: int
+class Joined(Record, frozen=True, tag=21):
+    incarnation: Count
 
 
 class Weight(StrEnum):
@@ -188,38 +189,38 @@ class Ballot(NamedTuple):
 
     outcome: Outcome
     weight: Weight = Weight.VOTE
-    reached: int | None = None
-    floor: int = 0
-    anchors: tuple[int, ...] = ()
+    reached: Count | None = None
+    floor: Count = 0
+    anchors: Array[Count] = ()
     prompt: bytes | None = None
 
 
-class Vote(NamedTuple):
-    """`patience_s` is what remains until the voter's deadline."""
+class Vote(Record, frozen=True, tag=22):
+    """`remaining_s` is what remains until the voter's deadline."""
 
     key: Key
     ballot: Ballot
-    patience_s: float
+    remaining_s: Seconds
 
 
-class Decision(NamedTuple):
+class Decision(Record, frozen=True, tag=23):
     """`unanimous` says that every rank's ballot was counted."""
 
     key: Key
-    number: int
+    number: Count
     outcome: Outcome
     unanimous: bool
 
 
-class Broken(NamedTuple):
+class Broken(Record, frozen=True, tag=24):
     reason: Reason
-    detail: str
+    detail: Text
 
 
-class Settle(NamedTuple):
+class Settle(Record, frozen=True, tag=25):
     """A rank's finished transfers or, from rank 0, those that all ranks have, in order. Each is 8 bytes."""
 
-    round: int
+    round: Count
     tags: bytes
 
 
@@ -228,22 +229,4 @@ ToReceiver: TypeAlias = Welcome | Result | Done | Refuse | Bye
 InGroup: TypeAlias = Join | Joined | Vote | Decision | Broken | Settle
 Message: TypeAlias = ToSender | ToReceiver | InGroup
 
-TAGS: dict[int, type[Message]] = {
-    1: Hello,
-    2: Claim,
-    3: Fetch,
-    4: Ack,
-    5: Renew,
-    6: Release,
-    10: Welcome,
-    11: Result,
-    12: Done,
-    13: Refuse,
-    14: Bye,
-    20: Join,
-    21: Joined,
-    22: Vote,
-    23: Decision,
-    24: Broken,
-    25: Settle,
-}
+CODEC: Codec[Message] = Codec(WIRE_VERSION, Message)

@@ -11,19 +11,19 @@ from kvferry.engine.extent import Snapshot
 from kvferry.engine.layout.spec import CacheSpec
 from kvferry.engine.protocol import limits
 from kvferry.engine.protocol import messages as m
-from kvferry.engine.protocol.actions import Action, Job
-from kvferry.engine.protocol.barrier import Barrier
+from kvferry.engine.protocol.actions import Action, Gather, Job
 from kvferry.engine.protocol.context import Config, Context
+from kvferry.engine.protocol.group.barrier import Barrier
+from kvferry.engine.protocol.group.membership import Membership
+from kvferry.engine.protocol.group.settle import Settlement
 from kvferry.engine.protocol.lifecycle import State
-from kvferry.engine.protocol.membership import Membership
 from kvferry.engine.protocol.messages import Decision, Key, Message, Outcome, Role
-from kvferry.engine.protocol.offer import Offer
-from kvferry.engine.protocol.receive import Receive
-from kvferry.engine.protocol.save import Save
-from kvferry.engine.protocol.serving import Serving
-from kvferry.engine.protocol.settle import Settlement
-from kvferry.engine.protocol.sources import Sources
-from kvferry.engine.protocol.transfer import OUTDATED, Transfer
+from kvferry.engine.protocol.receive.receive import Receive
+from kvferry.engine.protocol.receive.senders import Senders
+from kvferry.engine.protocol.send.offer import Offer
+from kvferry.engine.protocol.send.save import Save
+from kvferry.engine.protocol.send.server import OfferServer
+from kvferry.engine.protocol.transfer import Transfer
 from kvferry.engine.verdict import Reason
 from kvferry.kernels.table import Digests
 
@@ -35,8 +35,8 @@ class Node:
         self.group = Membership(context, self._group_changed)
         self.barrier = Barrier(context, self.group, self._decided)
         self.settlement = Settlement(context, self.group)
-        self.sources = Sources(context)
-        self.serving = Serving(context, self.group, self.barrier, self.transfers)
+        self.senders = Senders(context)
+        self.server = OfferServer(context, self.group, self.barrier, self.transfers)
         self._used: OrderedDict[Key, None] = OrderedDict()
 
     def set_time(self, now_s: float) -> None:
@@ -55,18 +55,18 @@ class Node:
 
     def holdings(self) -> dict[str, int]:
         """What transfers hold in each table. All of it is 0 once they have ended."""
-        serving, sources = self.serving, self.sources.by_address.values()
+        server, senders = self.server, self.senders.by_address.values()
         return {
             "transfers": len(self.transfers),
             "polls": len(self.barrier.polls),
             "rounds": self.settlement.pending,
-            "receives": sum(len(source.users) for source in sources),
-            "claims": sum(len(client.offers) for client in serving.clients.values()),
-            "parked": len(serving.parked),
-            "parked_bytes": serving.parked_bytes,
-            "streams": serving.outflow.pending,
-            "tickets": len(serving.outflow.tickets),
-            "staging_bytes": serving.outflow.staging.used_bytes,
+            "receives": sum(len(sender.users) for sender in senders),
+            "claims": sum(len(client.offers) for client in server.clients.values()),
+            "parked": len(server.parked),
+            "parked_bytes": server.parked_bytes,
+            "streams": server.chunks.pending,
+            "in_flight": len(server.chunks.in_flight),
+            "staging_bytes": server.chunks.staging.used_bytes,
         }
 
     # The caller's side. A key must not be `used` yet.
@@ -76,22 +76,22 @@ class Node:
 
     def send(self, transfer_id: str, snapshot: Snapshot, ready: int, meta: bytes | None) -> None:
         key = Key(Role.SEND, transfer_id)
-        offer = Offer(self.context, self.barrier, key, self._finished, self.serving.outflow.close, snapshot)
+        offer = Offer(self.context, self.barrier, key, self._finished, self.server.chunks.close, snapshot)
         offer.advance(ready, meta)
         if self._admit(offer):
             offer.end_if_outdated()
-            self.serving.offered(transfer_id)
+            self.server.offered(transfer_id)
 
     def advance(self, transfer_id: str, ready: int, meta: bytes | None) -> None:
         offer = self.transfers.get(Key(Role.SEND, transfer_id))
         if isinstance(offer, Offer) and offer.open:
             offer.advance(ready, meta)
-            self.serving.outflow.advanced(offer)
+            self.server.chunks.advanced(offer)
 
     def receive(self, transfer_id: str, address: str, snapshot: Snapshot | None) -> None:
         key = Key(Role.RECEIVE, transfer_id)
         receive = Receive(
-            self.context, self.barrier, key, self._finished, self.group, self.sources.get(address), snapshot
+            self.context, self.barrier, key, self._finished, self.group, self.senders.get(address), snapshot
         )
         if self._admit(receive):
             receive.connect() if snapshot is None else receive.start(snapshot)
@@ -102,25 +102,18 @@ class Node:
             receive.start(snapshot)
 
     def add_store(self, address: str, spec: CacheSpec) -> int:
-        return self.sources.add_store(address, spec)
+        """Returns the link on which the store is asked, and answers."""
+        return self.senders.add_store(address, spec)
+
+    def remove_store(self, link: int) -> None:
+        """Once no transfer uses it."""
+        self.senders.lose(link, Reason.CANCELLED, "it was closed")
 
     def save(self, transfer_id: str, address: str, snapshot: Snapshot, tokens: int) -> None:
-        save, store = (
-            Save(self.context, self.barrier, Key(Role.SEND, transfer_id), self._finished),
-            self.sources.get(address),
-        )
-        if not self._admit(save):
-            return
-        if snapshot.epoch.over:
-            save.abort(Reason.CANCELLED, OUTDATED)
-        elif (mismatch := store.mismatch) is not None:
-            save.abort(Reason.INCOMPATIBLE, f"the store has another {mismatch.what}", (mismatch,))
-        elif any(
-            snapshot.spec.group(name).rows(tokens).start < row for name, row in snapshot.held_from.items() if tokens
-        ):
-            save.abort(Reason.COVERAGE, f"a receive skipped rows of the window at token {tokens}")
-        else:
-            save.start(store.links[0], snapshot, tokens)
+        save = Save(self.context, self.barrier, Key(Role.SEND, transfer_id), self._finished)
+        if self._admit(save):
+            store = self.senders.get(address)
+            save.start(store.links[0], store.mismatch, snapshot, tokens)
 
     def cancel(self, key: Key, why: str = "was cancelled") -> None:
         if key in self.transfers:
@@ -134,24 +127,25 @@ class Node:
         for key in list(self.transfers):
             self.cancel(key, why)
 
-    def settle(self, tags: list[int]) -> int:
-        return self.settlement.begin(tags)
+    def settle(self, number: int, tags: list[int]) -> None:
+        """Every rank numbers its rounds from 0."""
+        self.settlement.begin(number, tags)
 
     def leave(self, detail: str) -> None:
         """Stop waiting for the other ranks, and fail whatever is pending."""
         self.group.fail(Reason.RANK_LOST, detail)
 
-    # The shell's side.
+    # The driver's side.
 
     def handle(self, link: int, message: Message) -> None:
         if link in self.group.ranks:
             self._from_rank(link, message)
-        elif link in self.sources.by_link:
+        elif link in self.senders.by_link:
             self._from_sender(link, message)
         elif link < 0:  # hung up since
             self.context.counters["frames_late"] += 1
         elif isinstance(message, m.ToSender):
-            self.serving.handle(link, message)
+            self.server.handle(link, message)
         elif isinstance(message, m.Join):
             self.group.on_join(link, message)
         else:
@@ -160,17 +154,22 @@ class Node:
     def link_lost(self, link: int, detail: str, reason: Reason = Reason.PEER_LOST) -> None:
         if link in self.group.ranks:
             self.group.link_lost(link, reason, detail)
-        elif link in self.sources.by_link:
-            self.sources.lose(link, reason, detail)
-        elif link in self.serving.clients:
-            self.serving.link_lost(link, detail)
+        elif link in self.senders.by_link:
+            self.senders.link_lost(link, reason, detail)
+        elif link in self.server.clients:
+            self.server.link_lost(link, detail)
 
     def attached(self, link: int, *, direct: bool) -> None:
-        self.sources.attached(link, direct)
+        self.senders.attached(link, direct)
 
     def copied(self, job: Job, digests: Digests | None) -> None:
         """A job has stopped touching pages. No digests means that it failed or was revoked."""
-        job.on_done(job, digests)
+        if isinstance(job, Gather):
+            self.server.chunks.gathered(job, digests)
+        else:
+            receive = self.transfers[job.key]
+            assert isinstance(receive, Receive)
+            receive.copied(job, digests)
 
     def saved(self, key: Key, outcome: Outcome, size_bytes: int) -> None:
         save = self.transfers[key]
@@ -194,14 +193,14 @@ class Node:
                 self.context.drop()
 
     def _from_sender(self, link: int, message: Message) -> None:
-        source, rank = self.sources.by_link[link]
+        sender, rank = self.senders.by_link[link]
         match message:
             case m.Result() | m.Done() | m.Refuse():
                 receive = self.transfers.get(Key(Role.RECEIVE, message.id))
-                if not isinstance(receive, Receive) or receive.source is not source:
+                if not isinstance(receive, Receive) or receive.sender is not sender:
                     self.context.counters["frames_late"] += 1
                     if isinstance(message, m.Result):
-                        self.context.send(link, m.Ack(message.ticket))
+                        self.context.send(link, m.Ack(message.chunk))
                 elif isinstance(message, m.Result):
                     receive.on_result(link, rank, message)
                 elif isinstance(message, m.Done):
@@ -209,9 +208,9 @@ class Node:
                 else:
                     receive.on_refuse(message)
             case m.Welcome():
-                self.sources.on_welcome(link, message)
+                self.senders.on_welcome(link, message)
             case m.Bye():
-                self.sources.lose(link, message.reason, message.detail)
+                self.senders.lose(link, message.reason, message.detail)
             case _:
                 self.context.drop()
 
@@ -223,7 +222,7 @@ class Node:
         if (decision := self.barrier.decisions.get(key)) is not None:
             transfer.decide(decision)
         elif broken is not None:
-            self.barrier.abandon(key, Outcome(transfer.floor, *broken))
+            self.barrier.abandon(key, Outcome(transfer.floor, broken.reason, broken.detail))
         elif len(self.transfers) > limits.MAX_PENDING:
             transfer.abort(Reason.OVERLOADED, f"the limit of {limits.MAX_PENDING} pending transfers is reached")
         else:
@@ -235,7 +234,7 @@ class Node:
         if transfer is not None and transfer.state is not State.CLOSING:
             transfer.decide(decision)
         if decision.key.role is Role.SEND:
-            self.serving.offered(decision.key.id)
+            self.server.offered(decision.key.id)
 
     def _finished(self, key: Key) -> None:
         del self.transfers[key]
@@ -245,13 +244,14 @@ class Node:
             self.barrier.decisions.pop(oldest, None)  # or the id's next transfer would adopt it
 
     def _group_changed(self) -> None:
-        self.serving.greet()
+        self.server.greet()
         if (broken := self.group.broken) is None:
-            for source in list(self.sources.by_address.values()):
-                source.wake()
+            for sender in list(self.senders.by_address.values()):
+                sender.wake()
             return
         for key in [*self.transfers, *self.barrier.polls]:
-            self.barrier.abandon(key, Outcome(self.transfers[key].floor if key in self.transfers else 0, *broken))
-        for transfer_id in list(self.serving.parked):
-            self.serving.offered(transfer_id)
+            floor = self.transfers[key].floor if key in self.transfers else 0
+            self.barrier.abandon(key, Outcome(floor, broken.reason, broken.detail))
+        for transfer_id in list(self.server.parked):
+            self.server.offered(transfer_id)
         self.settlement.abandon()

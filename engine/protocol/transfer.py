@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import ClassVar
 
+from msgspec.structs import replace
+
 from kvferry.engine.protocol import limits
 from kvferry.engine.protocol.actions import Finish, Revoke
-from kvferry.engine.protocol.barrier import Barrier
 from kvferry.engine.protocol.context import Context
+from kvferry.engine.protocol.group.barrier import Barrier
 from kvferry.engine.protocol.lifecycle import Event, State, Table
 from kvferry.engine.protocol.messages import Ballot, Decision, Key, Outcome, Weight
 from kvferry.engine.verdict import Evidence, Reason
@@ -27,7 +29,7 @@ class Transfer:
         self.config = context.config
         self.key = key
         self.state = self.first_state
-        self.copies = 0  # jobs that the shell has not reported yet
+        self.copies = 0  # jobs that the driver has not reported yet
         self.size_bytes = 0
         self.deadline_s: float | None = None
         self.failure: Outcome | None = None
@@ -47,7 +49,8 @@ class Transfer:
         if state is self.state:
             return False
         self.state = state
-        self._history.append((state, self.context.now_s))
+        if state.phase is not self._history[-1][0]:
+            self._history.append((state.phase, self.context.now_s))
         return True
 
     def start_clock(self) -> None:
@@ -68,7 +71,7 @@ class Transfer:
 
     def decide(self, decision: Decision) -> None:
         self.move(Event.DECIDED)
-        self._decision = decision._replace(outcome=self.adopt(decision))
+        self._decision = replace(decision, outcome=self.adopt(decision))
         self.context.timers.cancel(("deadline", self.key))
         self._stop_copies()
 
@@ -110,6 +113,6 @@ class Transfer:
         if self._decision is None:
             self.vote()
         else:
-            _, number, outcome, _ = self._decision
+            number, outcome = self._decision.number, self._decision.outcome
             self.context.actions.append(Finish(self.key, number, outcome, self.size_bytes, self._history))
             self._on_done(self.key)

@@ -9,11 +9,10 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-import msgpack
-
 from kvferry.engine.protocol.context import Config
 from kvferry.engine.protocol.messages import WIRE_VERSION, Outcome, Release
 from kvferry.engine.verdict import Reason
+from kvferry.transport import codec
 
 VERSION = 1
 
@@ -21,23 +20,23 @@ _HELLO, _RELEASE, _WELCOME = 1, 6, 10
 _OUTCOME = Outcome(0, Reason.INCOMPATIBLE, f"one side speaks wire version {VERSION}, and the other {WIRE_VERSION}")
 
 
-def answer_receiver(body: tuple[Any, ...], config: Config) -> tuple[list[bytes], list[Release]]:
+def answer_receiver(body: bytes, config: Config) -> tuple[list[bytes], list[Release]]:
     """The frames to send back, and the offers that the receiver gave up.
 
     Such a receiver names its transfers only to a sender that has welcomed it, so it is welcomed with another spec.
     """
     frames: list[bytes] = []
     releases = []
-    for message in body:
+    for message in _messages(body):
         match message:
             case (tag, str()) if tag == _HELLO and not frames:
                 spec = config.spec.to_dict() | {"model": f"served with wire version {WIRE_VERSION}, not {VERSION}"}
-                member = config.address, config.life, 0, 1, None
+                member = config.address, config.incarnation, 0, 1, None
                 frames.append(
-                    _frame([(_WELCOME, config.life, json.dumps(spec).encode(), [member], config.lease_s, b"")])
+                    _frame([(_WELCOME, config.incarnation, json.dumps(spec).encode(), [member], config.lease_s, b"")])
                 )
             case (tag, str(transfer_id), int(owner), _) if tag == _RELEASE:
-                releases.append(Release(transfer_id, owner, _OUTCOME))
+                releases.append(Release(id=transfer_id, owner=owner, outcome=_OUTCOME))
     return frames, releases
 
 
@@ -47,6 +46,12 @@ def answer_sender(transfer_ids: Iterable[str], owner: int) -> list[bytes]:
     return [_frame([(_HELLO, "")]), *(_frame([(_RELEASE, name, owner, outcome)]) for name in transfer_ids)]
 
 
+def _messages(body: bytes) -> tuple[Any, ...]:
+    try:
+        return codec.unpack(tuple[Any, ...], body) if len(body) <= 2 * codec.MAX_BATCH_BYTES else ()
+    except codec.PeerError:
+        return ()
+
+
 def _frame(messages: list[tuple[Any, ...]]) -> bytes:
-    frame: bytes = msgpack.packb((VERSION, messages), unicode_errors="replace")
-    return frame
+    return codec.pack((VERSION, messages))

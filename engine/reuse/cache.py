@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 
-from kvferry.engine.extent import HOLE, Extent, Prompt, int_list
+from kvferry.engine.extent import HOLE, Extent, Prompt, int_list, owner_of
+from kvferry.engine.layout.buffers import Group
 from kvferry.engine.layout.pool import KVPool
-from kvferry.engine.layout.spec import Group
-from kvferry.engine.reuse.blocks import Blocks, PoolExhausted
-from kvferry.engine.reuse.reservation import Checkpoint, Reservation
+from kvferry.engine.reuse.allocator import Allocator, PoolExhausted
+from kvferry.engine.reuse.reservation import CachedRequest, Checkpoint, Reservation
 from kvferry.engine.verdict import Verdict
 
 
@@ -29,19 +29,19 @@ class PrefixCache:
 
     def __init__(self, pool: KVPool) -> None:
         self.pool = pool
-        self._paged = [group for group in pool.spec.groups if group.kind != "state"]
-        self._windows = [group for group in self._paged if group.kind == "window"]
-        self._states = [group.name for group in pool.spec.groups if group.kind == "state"]
+        self._paged = [group for group in pool.spec.groups if not group.rules.one_position]
+        self._windows = [group for group in self._paged if group.rules.slides]
+        self._states = [group.name for group in pool.spec.groups if group.rules.one_position]
         self._block_tokens = {group.name: pool.block_rows[group.name] * group.row_tokens for group in self._paged}
         self._step = math.lcm(*self._block_tokens.values())  # a hit ends on a block boundary of every group
         self._grain = math.gcd(*self._block_tokens.values()) or 1
         spaces = {
-            space: Blocks(min(pool.block_counts[name] for name, own in pool.block_spaces.items() if own == space))
+            space: Allocator(min(pool.block_counts[name] for name, own in pool.block_spaces.items() if own == space))
             for space in pool.block_spaces.values()
         }
         self._blocks = {name: spaces[space] for name, space in pool.block_spaces.items()}
         self._epoch = pool.epoch
-        self._closing: list[Reservation] = []
+        self._closing: list[CachedRequest] = []
 
     @property
     def free_blocks(self) -> Any:
@@ -62,9 +62,9 @@ class PrefixCache:
         """
         self._follow_pool()
         self._reap()
-        extent = Reservation(tokens, salt, self.pool, self._release)
-        length = len(extent.tokens)
-        hit, cached = self._lookup(self._keys(Prompt(extent.tokens, salt), 0, length), length - 1)
+        request = CachedRequest(tokens, salt, self.pool, self._release)
+        length = len(request.tokens)
+        hit, cached = self._lookup(self._keys(Prompt(request.tokens, salt), 0, length), length - 1)
         pinned = [(self._blocks[name], block) for name, table in cached.items() for block in table if block != HOLE]
         fresh = {name: -(-length // size) - hit // size for name, size in self._block_tokens.items()}
         fresh |= dict.fromkeys(self._states, 1)
@@ -72,12 +72,12 @@ class PrefixCache:
         for blocks, block in pinned:
             blocks.pin(block)
         for name in self._block_tokens:
-            extent._tables[name]._grow(cached[name])
-        self._grow(extent, fresh)
+            request.tables[name].grow(cached[name])
+        self._grow(request, fresh)
         if hit:
-            extent._checkpoint = Checkpoint(hit, {name: cached[name][0] for name in self._states})
-            self._restore(extent)
-        return extent
+            request.checkpoint = Checkpoint(hit, {name: cached[name][0] for name in self._states})
+            self._restore(request)
+        return Reservation(request)
 
     def extend(self, extent: Extent, tokens: Iterable[int]) -> None:
         """Append tokens and find blocks for them, or raise PoolExhausted and change nothing.
@@ -85,61 +85,61 @@ class PrefixCache:
         They are not valid until `commit_computed` says so.
         """
         self._reap()
-        extent, tokens = self._own(extent), int_list("tokens", tokens)
-        extent._require_unsent()
-        length = len(extent.tokens) + len(tokens)
-        fresh = {name: -(-length // size) - len(extent._tables[name]) for name, size in self._block_tokens.items()}
+        request, tokens = self._own(extent), int_list("tokens", tokens)
+        request.require_unsent()
+        length = len(request.tokens) + len(tokens)
+        fresh = {name: -(-length // size) - len(request.tables[name]) for name, size in self._block_tokens.items()}
         self._require(fresh, Counter())
-        self._grow(extent, fresh)
-        extent.tokens._grow(tokens)
+        self._grow(request, fresh)
+        request.tokens.grow(tokens)
 
     def commit(self, extent: Extent, verdict: Verdict) -> None:
         """Admit what every rank verified, and set `extent.valid_tokens` to where the request resumes.
 
         The verdict must be the very one that this extent's last receive returned.
         """
-        extent = self._own(extent)
-        if any(verdict is each for each in extent._harmless):
+        request = self._own(extent)
+        if any(verdict is each for each in request.harmless):
             return
-        if verdict is None or verdict is not extent._verdict:
+        if verdict is None or verdict is not request.verdict:
             raise ValueError("this is not the verdict of this extent's last receive")
-        if not extent._uncommitted:
+        if not request.uncommitted:
             return
-        extent._uncommitted = False
-        tokens, valid = verdict.verified_tokens, extent.valid_tokens
+        request.uncommitted = False
+        tokens, valid = verdict.verified_tokens, request.valid
         if tokens > valid:
             for group in self._windows:
-                if tokens - group.tokens > valid:
-                    extent._held_from[group.name] = tokens - group.tokens
-            self._advance(extent, tokens)
-        elif self._states and (tokens < valid or valid == extent._checkpoint.tokens):
-            self._restore(extent)
-        elif "opaque" in self.pool.spec.kinds and tokens < valid:  # the last block may have been written over
-            self._restore(extent)
+                if (first := group.rows(tokens).start) > valid:
+                    request.held_from[group.name] = first
+            self._advance(request, tokens)
+        elif self._states and (tokens < valid or valid == request.checkpoint.tokens):
+            self._restore(request)
+        elif self.pool.spec.resume.rewritten and tokens < valid:  # the last block may have been written over
+            self._restore(request)
             if not self._windows:
-                extent._valid = max(tokens, extent.valid_tokens)
+                request.valid = max(tokens, request.valid)
 
     def commit_computed(self, extent: Extent, *, start: int, end: int) -> None:
         """Admit tokens whose KV the model computed here, on top of the valid prefix.
 
         Every row from `start` to `end` must be written, in window groups too, and recurrent state must be at `end`.
         """
-        extent = self._own(extent)
-        extent._require_settled()
-        valid = extent.valid_tokens
-        if not 0 <= start <= end <= len(extent.tokens):
-            raise ValueError(f"tokens {start} to {end} are not within the extent's {len(extent.tokens)}")
+        request = self._own(extent)
+        request.require_settled()
+        valid = request.valid
+        if not 0 <= start <= end <= len(request.tokens):
+            raise ValueError(f"tokens {start} to {end} are not within the extent's {len(request.tokens)}")
         if start > valid:
             raise ValueError(f"start is {start}, but only {valid} tokens are valid: these rest on unverified pages")
         if self._states and (start not in (0, valid) or end < valid):
             raise ValueError(f"recurrent state was valid at token {valid} only, so it can't give {start} to {end}")
-        if 0 < start < valid < end and not self._has_windows(extent, start + 1):
+        if 0 < start < valid < end and not self._has_windows(request, start + 1):
             raise ValueError(
                 f"only the last window was received, so token {start} would attend to rows that never came"
             )
-        extent._uncommitted = False
+        request.uncommitted = False
         if end > valid:
-            self._advance(extent, end)
+            self._advance(request, end)
 
     def clear(self) -> None:
         """Forget every prefix, and cancel the pool's pending transfers.
@@ -156,12 +156,13 @@ class PrefixCache:
             for blocks in self._blocks.values():
                 blocks.forget()
 
-    def _own(self, extent: Extent) -> Reservation:
-        if not isinstance(extent, Reservation) or extent._on_release != self._release:
+    def _own(self, extent: Extent) -> CachedRequest:
+        request = owner_of(extent) if isinstance(extent, Extent) else None
+        if not isinstance(request, CachedRequest) or request.on_release != self._release:
             raise ValueError("this extent was not reserved from this cache")
-        extent._require_open()
+        request.require_open()
         self._follow_pool()
-        return extent
+        return request
 
     def _keys(self, prompt: Prompt, start: int, stop: int) -> dict[int, bytes]:
         """The key of each position after `start` at which a block of some group can end."""
@@ -176,7 +177,7 @@ class PrefixCache:
             table = found[group.name] = []
             for end in range(size, limit + 1, size):
                 block = find((group.name, keys[end]))
-                if block is None and group.kind != "window":
+                if block is None and not group.rules.slides:
                     limit = end - size
                     break
                 table.append(HOLE if block is None else block)
@@ -192,11 +193,11 @@ class PrefixCache:
         size = self._block_tokens[group.name]
         return slice(group.rows(tokens).start * group.row_tokens // size, tokens // size)
 
-    def _has_windows(self, extent: Reservation, tokens: int) -> bool:
+    def _has_windows(self, request: CachedRequest, tokens: int) -> bool:
         """Whether no window that ends with this many tokens reaches into rows that a receive skipped."""
-        return all(group.rows(tokens).start >= extent._held_from.get(group.name, 0) for group in self._windows)
+        return all(group.rows(tokens).start >= request.held_from.get(group.name, 0) for group in self._windows)
 
-    def _require(self, fresh: Mapping[str, int], revived: Counter[Blocks]) -> None:
+    def _require(self, fresh: Mapping[str, int], revived: Counter[Allocator]) -> None:
         for name, count in fresh.items():
             blocks = self._blocks[name]
             revived[blocks] += count
@@ -205,30 +206,30 @@ class PrefixCache:
                     f"group {name!r} needs {revived[blocks]} blocks, but {blocks.available} of {blocks.count} are free"
                 )
 
-    def _grow(self, extent: Reservation, fresh: Mapping[str, int]) -> None:
+    def _grow(self, request: CachedRequest, fresh: Mapping[str, int]) -> None:
         for name, count in fresh.items():
-            extent._tables[name]._grow([self._blocks[name].take() for _ in range(count)])
+            request.tables[name].grow([self._blocks[name].take() for _ in range(count)])
 
-    def _advance(self, extent: Reservation, valid: int) -> None:
+    def _advance(self, request: CachedRequest, valid: int) -> None:
         """Move the valid prefix on, and share the full blocks that it has gained."""
-        extent._valid = valid
-        shared, stop = extent._checkpoint.tokens, valid - valid % self._step
-        if stop <= shared or extent._epoch.over:
+        request.valid = valid
+        shared, stop = request.checkpoint.tokens, valid - valid % self._step
+        if stop <= shared or request.epoch.over:
             return
         # Without the state and the windows at their end, the blocks could serve nobody.
-        if (self._states and stop != valid) or not self._has_windows(extent, stop):
+        if (self._states and stop != valid) or not self._has_windows(request, stop):
             return
-        keys = self._keys(Prompt(extent.tokens, extent.salt), shared, stop)
-        if (slots := self._save_state(extent, keys[stop])) is None:
+        keys = self._keys(Prompt(request.tokens, request.salt), shared, stop)
+        if (slots := self._save_state(request, keys[stop])) is None:
             return
         for name, size in self._block_tokens.items():
-            first = max(shared // size, -(-extent._held_from.get(name, 0) // size))
+            first = max(shared // size, -(-request.held_from.get(name, 0) // size))
             for index in range(first, stop // size):
-                self._blocks[name].publish((name, keys[(index + 1) * size]), extent._tables[name][index])
-        self._unpin_slots(extent._checkpoint.slots)
-        extent._checkpoint = Checkpoint(stop, slots, dict(extent._held_from))
+                self._blocks[name].publish((name, keys[(index + 1) * size]), request.tables[name][index])
+        self._unpin_slots(request.checkpoint.slots)
+        request.checkpoint = Checkpoint(stop, slots, dict(request.held_from))
 
-    def _save_state(self, extent: Reservation, key: bytes) -> dict[str, int] | None:
+    def _save_state(self, request: CachedRequest, key: bytes) -> dict[str, int] | None:
         """Cache a copy of the state, since the request goes on changing its own. None if there is no room."""
         slots: dict[str, int] = {}
         for name in self._states:
@@ -237,7 +238,7 @@ class PrefixCache:
                 blocks.pin(slot)
             elif blocks.available:
                 slot = blocks.take()
-                self._copy_state(name, extent._tables[name][0], slot)
+                self._copy_state(name, request.tables[name][0], slot)
                 blocks.publish((name, key), slot)
             else:
                 self._unpin_slots(slots)
@@ -245,11 +246,11 @@ class PrefixCache:
             slots[name] = slot
         return slots
 
-    def _restore(self, extent: Reservation) -> None:
-        checkpoint = extent._checkpoint
-        extent._valid, extent._held_from = checkpoint.tokens, dict(checkpoint.held_from)
+    def _restore(self, request: CachedRequest) -> None:
+        checkpoint = request.checkpoint
+        request.valid, request.held_from = checkpoint.tokens, dict(checkpoint.held_from)
         for name, slot in checkpoint.slots.items():
-            self._copy_state(name, slot, extent._tables[name][0])
+            self._copy_state(name, slot, request.tables[name][0])
 
     @torch.inference_mode()  # a host's tensors may have been made in that mode, and refuse writes outside it
     def _copy_state(self, group: str, source: int, target: int) -> None:
@@ -261,23 +262,23 @@ class PrefixCache:
         for name, slot in slots.items():
             self._blocks[name].unpin(slot)
 
-    def _release(self, extent: Reservation) -> None:
-        self._closing.append(extent)
+    def _release(self, request: CachedRequest) -> None:
+        self._closing.append(request)
         self._reap()
 
     def _reap(self) -> None:
         """Free the released extents that no transfer pins any longer."""
         closing, self._closing = self._closing, []
-        for extent in closing:
-            if extent._transfers:
-                self._closing.append(extent)
+        for request in closing:
+            if request.transfers:
+                self._closing.append(request)
                 continue
-            keys = self._keys(Prompt(extent.tokens, extent.salt), 0, extent._checkpoint.tokens)
-            self._unpin_slots(extent._checkpoint.slots)
-            self._unpin_slots({name: extent._tables[name][0] for name in self._states})
+            keys = self._keys(Prompt(request.tokens, request.salt), 0, request.checkpoint.tokens)
+            self._unpin_slots(request.checkpoint.slots)
+            self._unpin_slots({name: request.tables[name][0] for name in self._states})
             for name, size in self._block_tokens.items():
                 blocks = self._blocks[name]
-                for index, block in reversed(list(enumerate(extent._tables[name], start=1))):
+                for index, block in reversed(list(enumerate(request.tables[name], start=1))):
                     if block != HOLE:
                         blocks.unpin(block)
                         # If another request's copy won, it must outlive the blocks that this one cached after it.

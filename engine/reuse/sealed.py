@@ -14,7 +14,7 @@ class SealedList(list[int]):
     append = extend = insert = pop = remove = clear = sort = reverse = _refuse
     __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
 
-    def _grow(self, values: Iterable[int]) -> None:
+    def grow(self, values: Iterable[int]) -> None:
         super().extend(values)
 
     def __reduce__(self) -> tuple[Any, ...]:

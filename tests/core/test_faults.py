@@ -4,9 +4,9 @@ import pytest
 from oracle import Truth
 from support import BLOCK_BYTES, SPEC, agreed, ferry, open_side, prompt
 
-from kvferry.engine.protocol.attempt import Order
-from kvferry.engine.protocol.ledger import Ledger
-from kvferry.engine.runtime.copier import Copier
+from kvferry.engine.protocol.receive.fetch import Order
+from kvferry.engine.protocol.receive.ledger import Ledger
+from kvferry.engine.copy.copier import Copier
 from kvferry.transport.faults import KINDS, FaultPlan
 
 CORRUPTING = ["skip", "truncate", "skip_and_duplicate", "misroute", "flip_bit", "stale"]

@@ -16,7 +16,7 @@ from support import BLOCK_BYTES, SPEC, agreed, ferry, make_extent, make_pool, op
 from kvferry.engine import BlockingEngine
 from kvferry.engine.runtime import held
 from kvferry.engine.runtime.backlog import Backlog
-from kvferry.engine.runtime.device import CudaDevice
+from kvferry.engine.copy.device import CudaDevice
 from kvferry.transport.faults import FaultPlan
 
 TOKENS, TRUTH = prompt(100), Truth(SPEC, 100)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from kvferry import engine
-from kvferry.engine.runtime.options import Keywords
+from kvferry.engine.api.options import Keywords
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

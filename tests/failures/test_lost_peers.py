@@ -15,7 +15,7 @@ from remote import footprint
 from support import BLOCK_BYTES, free_port, make_extent, prompt, until
 
 from kvferry.engine.protocol import limits
-from kvferry.engine.runtime.copier import Copier
+from kvferry.engine.copy.copier import Copier
 
 each_plane = pytest.mark.parametrize("plane", PLANES)
 

@@ -12,7 +12,7 @@ from support import BLOCK_BYTES, SPEC, make_pool, prompt, until
 
 from kvferry.engine import BlockingEngine, PrefixCache, RankGroup, Shard
 from kvferry.engine.protocol import limits
-from kvferry.engine.protocol.barrier import Barrier
+from kvferry.engine.protocol.group.barrier import Barrier
 from kvferry.engine.runtime import worker
 from kvferry.transport.faults import FaultPlan
 

@@ -11,7 +11,7 @@ from support import BLOCK_BYTES, prompt, until
 
 from kvferry.engine import CacheSpec, PoolExhausted
 from kvferry.engine.runtime import worker
-from kvferry.engine.runtime.copier import Copier
+from kvferry.engine.copy.copier import Copier
 from kvferry.transport.faults import FaultPlan
 
 each_plane = pytest.mark.parametrize("plane", PLANES)

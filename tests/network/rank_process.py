@@ -102,7 +102,7 @@ class Ranks:
     def __init__(self, hosts, **environment):
         """A process on each of these hosts. None is this one, where UCX is kept on loopback."""
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["kvferry.engine.runtime.blocking", "kvferry.kernels.cpu"])
+        context.set_forkserver_preload(["kvferry.engine.api.blocking", "kvferry.kernels.cpu"])
         self.pipes, self.processes = [], []
         for host in hosts:
             near, far = context.Pipe()

@@ -16,7 +16,7 @@ from support import agreed, make_pool, open_side, prompt, until
 from kvferry.engine import Engine
 from kvferry.engine.runtime.inflow import Inflow
 from kvferry.transport import codec
-from kvferry.transport.nixl import NixlPlane, Staging
+from kvferry.transport.nixl import NixlAgent, RemoteStaging
 
 
 @pytest.fixture(params=["tcp", "nixl"])
@@ -69,7 +69,7 @@ def noise():
 @pytest.fixture
 def planes(nixl):
     tensors = [noise() for _ in range(4)]
-    sender, receiver = NixlPlane(*tensors[:2]), NixlPlane(*tensors[2:])
+    sender, receiver = NixlAgent(*tensors[:2]), NixlAgent(*tensors[2:])
     yield sender, receiver, tensors[0], tensors[3]
     sender.close()
     receiver.close()
@@ -93,7 +93,7 @@ def test_a_bad_nixl_description_fails_only_its_own_reader(planes):
     sender, receiver, _, _ = planes
     with pytest.raises(codec.PeerError):
         receiver.reader(b"not a description")
-    staging = codec.unpack(Staging, sender.describe())
+    staging = codec.unpack(RemoteStaging, sender.describe())
     for wrong in {"metadata": b"garbage"}, {"agent": "somebody else"}, {"address": 4096}:
         reader = receiver.reader(codec.pack(staging._replace(**wrong)))
         with pytest.raises(OSError, match="NIXL"):
@@ -112,8 +112,8 @@ async def test_without_nixl_the_error_gives_the_remedy(monkeypatch):
 def test_a_process_that_used_nixl_exits_cleanly_without_closing_it(nixl):
     script = """if True:
         import torch
-        from kvferry.transport.nixl import NixlPlane
-        one, other = (NixlPlane(*torch.ones(2, 4096, dtype=torch.uint8)) for _ in range(2))
+        from kvferry.transport.nixl import NixlAgent
+        one, other = (NixlAgent(*torch.ones(2, 4096, dtype=torch.uint8)) for _ in range(2))
         one.reader(other.describe()).read(0, 4096, 0).result()
     """
     environment = {name: value for name, value in os.environ.items() if name != "UCX_MODULES"}

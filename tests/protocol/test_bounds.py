@@ -19,9 +19,9 @@ SPEC = CacheSpec.attention(model="one layer", layers=1, kv_heads=8, head_dim=128
 [GROUP] = SPEC.groups
 
 
-def make_node(life):
+def make_node(incarnation):
     sizes = {"timeout_s": 30, "lease_s": 30, "max_repairs": 0, "block_rows": {GROUP.name: 16}}
-    return Node(Config(spec=SPEC, shard=Shard(), address=f"node {life}", life=life, **sizes))
+    return Node(Config(spec=SPEC, shard=Shard(), address=f"node {incarnation}", incarnation=incarnation, **sizes))
 
 
 def snapshot(tokens):

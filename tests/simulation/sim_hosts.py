@@ -90,7 +90,7 @@ class Prefill(Call):
 
 def _free_blocks(process):
     if process.free_blocks is None:
-        order = [(37 * n + process.config.life) % BLOCKS for n in range(BLOCKS)]
+        order = [(37 * n + process.config.incarnation) % BLOCKS for n in range(BLOCKS)]
         process.free_blocks = {group.name: order.copy() for group in process.pool.held_groups}
     return process.free_blocks
 

@@ -83,11 +83,11 @@ class Network:
             twin = end.results.get(kind := (*message[:3], message.size_bytes))
             end.results[kind] = message
             if twin and world.fault(world.twin_faults, ("skip and duplicate",)):  # so the totals still add up
-                self._in_order(end, end.process.heard, [Ack(message.ticket)])
+                self._in_order(end, end.process.heard, [Ack(message.chunk)])
                 return [twin]
             match world.fault(world.chunk_faults, ("skip", "duplicate", "replay", "garble")):
                 case "skip":
-                    self._in_order(end, end.process.heard, [Ack(message.ticket)])
+                    self._in_order(end, end.process.heard, [Ack(message.chunk)])
                     return []
                 case "duplicate":
                     return [message, message]

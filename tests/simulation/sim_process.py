@@ -1,4 +1,4 @@
-"""One simulated process: a real Node, in a shell that keeps the contract of `kvferry.engine.runtime.shell`."""
+"""One simulated process: a real Node, in a shell that keeps the contract of `kvferry.engine.driver.driver`."""
 
 import itertools
 
@@ -23,7 +23,7 @@ class Process:
     def __init__(self, world, side, config, pool: Pool):
         self.world, self.side, self.config, self.pool = world, side, config, pool
         self.random = random = world.random
-        self.name = f"{side.name}{config.rank}.{config.life}"
+        self.name = f"{side.name}{config.rank}.{config.incarnation}"
         self.alive = True
         self.frozen_s = 0.0
         self.calls = {}  # by key, until they finish
@@ -41,7 +41,7 @@ class Process:
         self._wake_s = None
         self.node = Node(config)
         if random() < 0.5:  # so small that requests compete for it
-            self.node.serving.outflow.staging = Arena(256 * (1 + int(8 * random())), first_byte=0)
+            self.node.server.chunks.staging = Arena(256 * (1 + int(8 * random())), first_byte=0)
         world.network.listen(config.address, self)
         self.post(0, self.node.fire_timers)
 

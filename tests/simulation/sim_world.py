@@ -31,7 +31,7 @@ class Side:
         self.processes = [None] * len(self._shards)
 
     def boot(self, rank):
-        world, life = self._world, next(self._world.serials) + 1
+        world, incarnation = self._world, next(self._world.serials) + 1
         if self.processes[rank] is not None:
             self.processes[rank].kill()
         pool = Pool(world.spec, self._shards[rank], self._block_tokens, world.random)
@@ -39,8 +39,8 @@ class Side:
             spec=world.spec,
             shard=self._shards[rank],
             block_rows=pool.block_rows,
-            address=f"{self.name}{rank}" + (f".{life}" if rank and self._moves else ""),
-            life=life,
+            address=f"{self.name}{rank}" + (f".{incarnation}" if rank and self._moves else ""),
+            incarnation=incarnation,
             rank=rank,
             size=len(self._shards),
             leader=self.address,

@@ -7,10 +7,10 @@ from sim_referee import Violation
 from sim_world import World
 from simulate import main, simulate
 
-from kvferry.engine.protocol.barrier import Barrier, tally
-from kvferry.engine.protocol.ledger import Ledger
+from kvferry.engine.protocol.group.barrier import Barrier, tally
+from kvferry.engine.protocol.receive.ledger import Ledger
 from kvferry.engine.protocol.messages import Decision
-from kvferry.engine.protocol.receive import Receive
+from kvferry.engine.protocol.receive.receive import Receive
 from kvferry.engine.protocol.transfer import Transfer
 
 # A seed's world shifts whenever the protocol does, so what one finds is also staged in tests/protocol.
@@ -51,9 +51,9 @@ def no_digest_check(patch):
 
 
 def a_rank_decides_alone(patch):
-    def vote(self, key, ballot, patience_s):
+    def vote(self, key, ballot, remaining_s):
         if key.role == "send":
-            return original(self, key, ballot, patience_s)
+            return original(self, key, ballot, remaining_s)
         return self.on_decision(Decision(key, next(self._numbers), *tally(key, {0: ballot}, 1)))
 
     original = Barrier.vote
@@ -61,8 +61,8 @@ def a_rank_decides_alone(patch):
 
 
 def an_old_attempts_frame_is_accepted(patch):
-    order = Receive._order
-    patch.setattr(Receive, "_order", lambda self, rank, attempt: order(self, rank, self._attempt))
+    order = Receive._open_fetch
+    patch.setattr(Receive, "_open_fetch", lambda self, rank, attempt: order(self, rank, self._attempt))
 
 
 def a_handle_finishes_while_a_copy_runs(patch):

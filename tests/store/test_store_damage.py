@@ -10,7 +10,7 @@ from store_support import files, flip, header, is_sound, load, match, save
 from support import RECURRENT, SPEC, WINDOWED, agreed, open_side, prompt
 
 from kvferry.engine import DiskStore
-from kvferry.engine.store.format import File
+from kvferry.engine.sources.disk.format import File
 
 
 def front_bytes(path):

@@ -19,7 +19,7 @@ from support import BLOCK_BYTES, SPEC, agreed, ferry, open_side, prompt, until
 
 from kvferry.engine import CacheSpec, DiskStore
 from kvferry.engine.cli.main import main
-from kvferry.engine.store import visit
+from kvferry.engine.sources.disk import visit
 
 
 async def test_the_least_recently_used_prompt_goes_from_its_end(tmp_path):

@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     if fault not in (None, *KINDS):
         raise UsageError(f"--fault must be one of {', '.join(KINDS)}, not {args.fault!r}")
     if args.store:
-        from kvferry.engine.store.folder import Folder
+        from kvferry.engine.sources.disk.folder import Folder
 
         try:
             Folder(args.store)  # makes the store's own checks before the model loads, and writes nothing

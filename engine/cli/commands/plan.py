@@ -66,7 +66,7 @@ def _report(spec: CacheSpec, tokens: int, senders: Sequence[Shard], receivers: S
 
 def _buffers(spec: CacheSpec, tokens: int) -> Iterator[dict[str, Any]]:
     """The spec's buffers, with those that differ only in their layer taken together."""
-    from kvferry.engine.layout.spec import dtype_name
+    from kvferry.engine.layout.buffers import dtype_name
 
     alike = defaultdict(list)
     for buffer in spec.buffers:

@@ -12,7 +12,7 @@ from kvferry.engine.cli.errors import CommandError, UsageError
 from kvferry.engine.cli.output import format_bytes, format_table, print_json, progress
 
 if TYPE_CHECKING:
-    from kvferry.engine.store.folder import Folder
+    from kvferry.engine.sources.disk.folder import Folder
 
 _BYTES_BAR: dict[str, Any] = {"unit": "B", "unit_scale": True, "unit_divisor": 1024}
 _LISTED = 20
@@ -45,7 +45,7 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
 
 
 def stats(args: argparse.Namespace) -> int:
-    from kvferry.engine.store import upkeep
+    from kvferry.engine.sources.disk import upkeep
 
     report = upkeep.stats(_open(args.path))
     if args.json:
@@ -64,7 +64,7 @@ def stats(args: argparse.Namespace) -> int:
 
 
 def check(args: argparse.Namespace) -> int:
-    from kvferry.engine.store import upkeep
+    from kvferry.engine.sources.disk import upkeep
 
     folder = _open(args.path)
     with progress(total=upkeep.size_bytes(folder), desc="checking", **_BYTES_BAR) as bar:
@@ -77,7 +77,7 @@ def check(args: argparse.Namespace) -> int:
 
 
 def prune(args: argparse.Namespace) -> int:
-    from kvferry.engine.store import upkeep
+    from kvferry.engine.sources.disk import upkeep
 
     folder = _open(args.path)
     before = upkeep.stats(folder)
@@ -97,7 +97,7 @@ def prune(args: argparse.Namespace) -> int:
 
 def _open(path: Path) -> Folder:
     """An existing store. A mistyped path must not become one."""
-    from kvferry.engine.store.folder import Folder
+    from kvferry.engine.sources.disk.folder import Folder
 
     try:
         folder = Folder(path)

@@ -15,10 +15,11 @@ import torch
 from kvferry.engine.cli.errors import UsageError
 from kvferry.engine.cli.measure.case import Case
 from kvferry.engine.cli.measure.table import Profile
+from kvferry.engine.layout.buffers import dtype_name
 from kvferry.engine.layout.hf.fields import Fields, as_dtype
 from kvferry.engine.layout.hf.reader import read_layout
 from kvferry.engine.layout.shard import Shard
-from kvferry.engine.layout.spec import CacheSpec, dtype_name
+from kvferry.engine.layout.spec import CacheSpec
 
 
 class Model(NamedTuple):

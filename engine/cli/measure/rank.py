@@ -14,6 +14,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from kvferry.engine.api.engine import Engine
+from kvferry.engine.api.group import RankGroup
+from kvferry.engine.api.options import KernelChoice
 from kvferry.engine.cli.errors import CommandError
 from kvferry.engine.cli.measure.case import Case
 from kvferry.engine.cli.measure.pages import Pages
@@ -21,9 +24,6 @@ from kvferry.engine.cli.worker import Link
 from kvferry.engine.layout.shard import Shard
 from kvferry.engine.layout.sizing import free_bytes
 from kvferry.engine.layout.spec import CacheSpec
-from kvferry.engine.runtime.engine import Engine
-from kvferry.engine.runtime.group import RankGroup
-from kvferry.engine.runtime.options import KernelChoice
 from kvferry.kernels import select
 
 TIMEOUT_S = 120.0

@@ -11,6 +11,7 @@ from contextlib import AsyncExitStack, ExitStack
 from time import perf_counter
 from typing import Any
 
+from kvferry.engine.api.engine import Engine
 from kvferry.engine.cli.output import progress
 from kvferry.engine.cli.replay.model import Model, Pages
 from kvferry.engine.cli.replay.ranks import Settings, WatchedFaults, open_side
@@ -18,7 +19,6 @@ from kvferry.engine.cli.replay.tally import Tally
 from kvferry.engine.cli.replay.trace import Request, Trace
 from kvferry.engine.extent import Extent
 from kvferry.engine.reuse.cache import PrefixCache
-from kvferry.engine.runtime.engine import Engine
 from kvferry.engine.verdict import Reason, Verdict
 
 _SILENT = None, Reason.CONTENT, Reason.COVERAGE  # any engine would notice the other failures

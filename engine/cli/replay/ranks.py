@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
 from typing import NamedTuple
 
+from kvferry.engine.api.engine import Engine
+from kvferry.engine.api.group import RankGroup
+from kvferry.engine.api.options import Transport
 from kvferry.engine.cli.errors import UsageError
 from kvferry.engine.cli.replay.model import Model
 from kvferry.engine.layout.pool import KVPool, PoolTooLarge
 from kvferry.engine.layout.shard import Shard
-from kvferry.engine.runtime.engine import Engine
-from kvferry.engine.runtime.group import RankGroup
-from kvferry.engine.runtime.options import Transport
 from kvferry.transport.faults import FaultPlan
 
 

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kvferry.engine.layout.buffers import Buffer, Group
 from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.layout.shard import Shard
-from kvferry.engine.layout.spec import Buffer, CacheSpec, Group
+from kvferry.engine.layout.spec import CacheSpec
 
 # Every back end's tensor is shaped [block, head, token, content], but only these keep their bytes that way.
 # A name is not enough: ROCm's AITER back end, for one, calls itself FLASH_ATTN.

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import deque
 from typing import Literal, NamedTuple
 
-from kvferry.engine.runtime.blocking import BlockingEngine
-from kvferry.engine.runtime.reporting import Report
+from kvferry.engine.api.blocking import BlockingEngine
+from kvferry.engine.telemetry.reporting import Report
 
 DIRECTIONS = "send", "receive", "save", "load"
 

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self, cast
 
-from kvferry.engine.layout.spec import CacheSpec, require_int
-from kvferry.engine.runtime.options import Keywords, Options
-from kvferry.engine.store.disk import DiskStore
+from kvferry.engine.api.options import Keywords, Options
+from kvferry.engine.layout.checks import require_int
+from kvferry.engine.layout.spec import CacheSpec
+from kvferry.engine.sources.disk.store import DiskStore
 from kvferry.transport.address import Tcp
 from kvferry.transport.faults import FaultPlan
 

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kvferry.engine.api.blocking import BlockingEngine, BlockingHandle
+from kvferry.engine.api.group import RankGroup
 from kvferry.engine.extent import HOLE, Extent
 from kvferry.engine.hosts.vllm.commands import (
     NULL_BLOCK,
@@ -23,8 +25,6 @@ from kvferry.engine.hosts.vllm.commands import (
 from kvferry.engine.hosts.vllm.metrics import Meter
 from kvferry.engine.hosts.vllm.settings import Settings
 from kvferry.engine.layout.pool import KVPool
-from kvferry.engine.runtime.blocking import BlockingEngine, BlockingHandle
-from kvferry.engine.runtime.group import RankGroup
 from kvferry.transport.address import Tcp, parse
 
 log = logging.getLogger("kvferry")

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from kvferry.engine.layout.buffers import Group
 from kvferry.engine.layout.hf.fields import Fields
-from kvferry.engine.layout.spec import Group
 
 FULL = Group("full")
 STATE = Group("state", "state")

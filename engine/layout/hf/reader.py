@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import torch
 
+from kvferry.engine.layout.buffers import Buffer, Group
 from kvferry.engine.layout.hf import schedules
 from kvferry.engine.layout.hf.families import FAMILIES, TELLTALES, WRAPPERS, Family
 from kvferry.engine.layout.hf.fields import DTYPES, Fields, as_dtype, spelling
 from kvferry.engine.layout.hf.layers import FP8, Precision
-from kvferry.engine.layout.spec import Buffer, Group
 
 _DECLARE = """Declare its buffers instead, with your model's figures:
     buffers = [Buffer(f"{n}.{role}", layer=n, group="full", heads=8, width=128, dtype=torch.bfloat16)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from kvferry.engine.layout.buffers import MAX_INDEX
 from kvferry.engine.layout.hf.fields import Fields
-from kvferry.engine.layout.spec import MAX_INDEX
 
 FULL = "full_attention"
 SLIDING = "sliding_attention"

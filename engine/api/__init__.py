@@ -1,0 +1,1 @@
+"""What users call: engines, handles, options and rank groups."""

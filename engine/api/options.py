@@ -1,0 +1,141 @@
+"""An engine's settings, and the addresses that follow from them."""
+
+from __future__ import annotations
+
+import math
+import socket
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypedDict, get_args
+
+from kvferry.engine.api.group import RankGroup
+from kvferry.engine.layout.checks import require_int
+from kvferry.engine.layout.pool import KVPool
+from kvferry.transport.address import Address, Tcp, parse, private_ipc
+from kvferry.transport.faults import FaultPlan
+from kvferry.transport.security import check_secret, require_guard
+
+Transport = Literal["auto", "shm", "tcp", "nixl"]
+KernelChoice = Literal["auto", "cpu", "triton"]
+
+
+class Keywords(TypedDict, total=False):
+    """`Options`, as the keyword arguments of an engine."""
+
+    group: RankGroup | None
+    listen: str | None
+    advertise: str | None
+    data_port: int
+    transport: Transport
+    kernels: KernelChoice
+    readback: bool
+    timeout_s: float
+    lease_s: float | None
+    max_repairs: int
+    chunk_bytes: int | None
+    secret: str | bytes | None
+    insecure: bool
+    faults: FaultPlan | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    group: RankGroup | None = None
+    listen: str | None = None
+    advertise: str | None = None
+    data_port: int = 0
+    transport: Transport = "auto"
+    kernels: KernelChoice = "auto"
+    readback: bool = True
+    timeout_s: float = 30.0
+    lease_s: float | None = None
+    max_repairs: int = 2
+    chunk_bytes: int | None = None
+    secret: str | bytes | None = field(default=None, repr=False)
+    insecure: bool = False
+    faults: FaultPlan | None = None
+
+    def __post_init__(self) -> None:
+        for name, choices in ("transport", get_args(Transport)), ("kernels", get_args(KernelChoice)):
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} must be one of {choices}, not {getattr(self, name)!r}")
+        for name, value in ("timeout_s", self.timeout_s), ("lease_s", self.offer_lease_s):
+            if not isinstance(value, int | float) or not 0 < value < math.inf:
+                raise ValueError(f"{name} must be a positive number of seconds, not {value!r}")
+        for name, kind in ("group", RankGroup), ("faults", FaultPlan):
+            if not isinstance(getattr(self, name), kind | None):
+                raise ValueError(f"{name} must be a {kind.__name__}, not {getattr(self, name)!r}")
+        for name in "readback", "insecure":
+            if not isinstance(getattr(self, name), bool):
+                raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        require_int("max_repairs", self.max_repairs, 0)
+        if self.chunk_bytes is not None:
+            require_int("chunk_bytes", self.chunk_bytes)
+        require_int("data_port", self.data_port, 0)
+        if self.data_port > 65535:
+            raise ValueError(f"data_port must be at most 65535, not {self.data_port}")
+        check_secret(self.secret)
+        if self.listen is not None:
+            parse(self.listen)
+        if self.group is not None and self.group.rank == 0:
+            self.group.leader_listens(self.listen)
+        if isinstance(advertised := self._advertised(), Tcp) and advertised.wildcard:
+            raise ValueError(f"advertise must name a host that peers can dial, not {advertised.host}")
+
+    @property
+    def guarded(self) -> bool:
+        """Whether the engine may listen beyond loopback."""
+        return self.secret is not None or self.insecure
+
+    @property
+    def offer_lease_s(self) -> float:
+        return self.timeout_s if self.lease_s is None else self.lease_s
+
+    def check(self, pool: KVPool) -> None:
+        whole = pool.shard.tp_size == 1 and len(pool.views) == len(pool.spec.buffers)
+        if not whole and (self.group is None or self.group.size == 1):
+            raise ValueError(
+                f"this pool holds only {pool.shard}, and no rank may admit a block alone: "
+                "pass group=RankGroup(rank, size, leader) with all the ranks that share the cache"
+            )
+
+    def locate(self) -> Locations:
+        """Where to listen. May block on a name lookup."""
+        leader = None if self.group is None else parse(self.group.leader)
+        listen = None if self.listen is None else parse(self.listen)
+        follows = self.group is not None and self.group.rank > 0
+        near = leader.local_host() if follows and isinstance(leader, Tcp) and not self.advertise else None
+        named: Address
+        if self.group is not None and not follows:
+            named = self.group.leader_listens(self.listen)
+        elif listen is not None:
+            named = listen
+        elif isinstance(leader, Tcp):
+            named = Tcp(near or leader.local_host(), 0)
+        else:
+            named = Tcp("127.0.0.1", 0) if self.transport == "tcp" else private_ipc()
+        if not isinstance(named, Tcp):
+            if isinstance(advertised := self._advertised(), Tcp) and not advertised.port:
+                raise ValueError(f"advertising {advertised.host} needs a tcp:// address in `listen` or `leader`")
+            data = Tcp("127.0.0.1", self.data_port) if self.transport == "tcp" else None
+            return Locations(named, data, advertised or named)
+        control = named.resolve()
+        require_guard(control, named, guarded=self.guarded)
+        public = Tcp(near or socket.gethostname(), 0) if control.wildcard else named
+        data = Tcp(control.host, self.data_port) if self.transport in ("auto", "tcp") else None
+        return Locations(control, data, self._advertised() or public)
+
+    def _advertised(self) -> Address | None:
+        if self.advertise is None:
+            return None
+        if not isinstance(self.advertise, str) or "://" in self.advertise:
+            return parse(self.advertise)
+        host = self.advertise.strip("[]")
+        return Tcp(host, 0) if Tcp(host, 0).ip else parse(f"tcp://{self.advertise}{'' if ':' in host else ':0'}")
+
+
+class Locations(NamedTuple):
+    """`public` is what peers dial; its port 0 stands for the one that `control` gets."""
+
+    control: Address
+    data: Tcp | None
+    public: Address

@@ -1,0 +1,168 @@
+"""Builds an engine's parts from its options, each once and from those before it."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from kvferry.engine.api.options import Locations, Options
+from kvferry.engine.copy import device as devices
+from kvferry.engine.copy.copier import Copier
+from kvferry.engine.copy.device import Device
+from kvferry.engine.copy.gate import StreamGate
+from kvferry.engine.copy.memory import Region
+from kvferry.engine.copy.queue import CopyQueue
+from kvferry.engine.driver.driver import Driver
+from kvferry.engine.driver.inbox import Inbox
+from kvferry.engine.driver.transfers import Transfers
+from kvferry.engine.layout.pool import KVPool
+from kvferry.engine.planes.connections import PLANES, Connections
+from kvferry.engine.planes.faults import FaultyConnection, FaultyEvents
+from kvferry.engine.planes.inbound import InboundStaging
+from kvferry.engine.planes.plane import PlaneSetup
+from kvferry.engine.protocol import limits
+from kvferry.engine.protocol.context import Config
+from kvferry.engine.protocol.messages import CODEC, Message
+from kvferry.engine.protocol.node import Node
+from kvferry.engine.sources.server import StoreServer
+from kvferry.engine.telemetry.reporting import Reporter
+from kvferry.kernels import select
+from kvferry.transport.address import Listener, Tcp
+from kvferry.transport.channel import ControlSockets
+from kvferry.transport.security import Keys
+from kvferry.transport.threads import in_thread
+
+_WARM_POOL_BYTES = 64 << 20  # a smaller pool's chunks are too few for page faults to matter
+_COUNTERS = "bytes_sent", "bytes_received", "bytes_saved", "repairs", "frames_dropped", "frames_late", "files_damaged"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parts:
+    """Those parts of an open engine that its caller's calls reach."""
+
+    options: Options
+    kernels: str
+    device: Device
+    node: Node
+    sockets: ControlSockets[Message]
+    connections: Connections
+    inbound: InboundStaging
+    faults: FaultyEvents | None
+    transfers: Transfers
+
+    def stats(self) -> dict[str, Any]:
+        """Safe from any thread: whatever the loop may change is copied in one step before it is walked."""
+        senders, connections = self.node.senders.by_link.copy(), self.connections.by_link.copy()
+        arenas = self.node.server.chunks.staging, self.inbound.arena
+        counters = dict.fromkeys(_COUNTERS, 0) | dict(self.node.context.counters)
+        counters["frames_dropped"] += self.sockets.frames_dropped
+        return counters | {
+            "transport": "+".join(sorted(self.connections.planes_in_use())) or self.options.transport,
+            "peers": {senders[link][0].address: each.plane for link, each in connections.items() if link in senders},
+            "kernels": self.kernels,
+            "pending": len(self.transfers.pending),
+            "faults_injected": 0 if self.faults is None else self.faults.count,
+            "connections_refused": self.connections.refused(),
+            "staging_bytes": sum(arena.size_bytes for arena in arenas),
+            "staging_used_bytes": sum(arena.used_bytes for arena in arenas),
+        }
+
+
+async def build(
+    pool: KVPool, options: Options, reporter: Reporter, on_crash: Callable[[], None], stack: AsyncExitStack
+) -> Parts:
+    """Allocate, compile and listen. Closing the stack undoes it, in the opposite order."""
+    where = await in_thread(options.locate)
+    listener = Listener(where.control)
+    stack.callback(listener.close)
+    node = Node(_config(pool, options, where, listener))
+    inbox, slot = Inbox(node), node.context.config.slot_bytes
+    stack.callback(inbox.events.clear)
+    faults = (
+        None
+        if options.faults is None
+        else FaultyEvents(inbox, options.faults, partial(inbox.report, node.context.send))
+    )
+
+    kernels = await in_thread(partial(select.load, options.kernels, pool.device))
+    device = devices.open_device(pool.device, slot)
+    stack.callback(device.close)
+    inline = kernels.name == "cpu" and device.is_host
+    # Through staging, both sides' copies already run at once, and a second thread each measured 10% slower.
+    direct = stack.enter_context(select.paired()) if inline else kernels
+    copier = Copier(pool, kernels, direct, device, readback=options.readback)
+
+    outbound, region = await in_thread(partial(_staging, pool, device, options.transport, slot))
+    inbound = InboundStaging(region, options.timeout_s, partial(inbox.call, node.link_lost))
+    setup = PlaneSetup(
+        pool=pool,
+        device=device,
+        outbound=outbound,
+        inbound=inbound,
+        control=listener.address,
+        data=where.data,
+        guarded=options.guarded,
+    )
+    wrap = None if faults is None else partial(FaultyConnection, faults, copier)
+    connections = Connections(options.transport, [plane(setup) for plane in PLANES[options.transport]], wrap)
+    node.server.access = await connections.serve(stack)
+    keys = None if options.secret is None else await in_thread(partial(Keys, options.secret))
+    sockets = ControlSockets(CODEC, faults or inbox, listener, keys)
+    stack.push_async_callback(sockets.close)
+
+    gate = StreamGate(device)
+    copies = CopyQueue(copier, gate, outbound, connections.read, partial(inbox.call, node.copied), inline=inline)
+    stack.push_async_callback(inbound.close)
+    stack.callback(connections.close)
+    stack.push_async_callback(copies.close)
+    stack.callback(gate.close)
+    stores = StoreServer(node, pool, copier, copies, connections, faults or inbox, partial(inbox.call, node.saved))
+    transfers = Transfers(pool, node, inbox, gate, stores, reporter)
+    driver = Driver(node, inbox, sockets, connections, copies, stores, transfers, on_crash)
+    stack.push_async_callback(driver.stop)
+    stack.push_async_callback(stores.close)
+    driver.start()
+    return Parts(
+        options=options,
+        kernels=kernels.name,
+        device=device,
+        node=node,
+        sockets=sockets,
+        connections=connections,
+        inbound=inbound,
+        faults=faults,
+        transfers=transfers,
+    )
+
+
+def _config(pool: KVPool, options: Options, where: Locations, listener: Listener) -> Config:
+    public, group = where.public, options.group
+    if isinstance(public, Tcp) and isinstance(listener.address, Tcp):
+        public = Tcp(public.host, public.port or listener.address.port)
+    return Config(
+        spec=pool.spec,
+        shard=pool.shard,
+        block_rows=pool.block_rows,
+        address=str(public),
+        incarnation=1 + secrets.randbits(62),
+        rank=group.rank if group else 0,
+        size=group.size if group else 1,
+        leader=group.leader if group else "",
+        timeout_s=options.timeout_s,
+        lease_s=options.offer_lease_s,
+        max_repairs=options.max_repairs,
+        chunk_bytes=options.chunk_bytes or limits.CHUNK_BYTES,
+        direct_chunk_bytes=options.chunk_bytes or limits.DIRECT_CHUNK_BYTES,
+    )
+
+
+def _staging(pool: KVPool, device: Device, transport: str, slot: int) -> tuple[Region, Region]:
+    """Outbound and inbound. One link's window of each is backed now, if the first plane will use it."""
+    plane, size_bytes = PLANES[transport][0], limits.STAGING_CHUNKS * slot
+    warm_bytes = round(limits.WINDOW_CHUNKS + 0.5) * slot if pool.nbytes >= _WARM_POOL_BYTES else 0
+    outbound = plane.allocate(device, size_bytes, "out", 0 if plane.maps_pools and pool.memory else warm_bytes)
+    return outbound, plane.allocate(device, size_bytes, "in", 0 if plane.maps_pools else warm_bytes)

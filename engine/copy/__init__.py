@@ -1,0 +1,1 @@
+"""Runs the copies between a pool's pages and staging."""

@@ -1,0 +1,1 @@
+"""Feeds the protocol its events, and performs its actions."""

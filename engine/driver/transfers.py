@@ -1,0 +1,189 @@
+"""An engine's pending transfers: holds their blocks, passes the caller's calls to the protocol, and ends them."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from kvferry.engine.copy.gate import StreamGate
+from kvferry.engine.driver.active import ActiveTransfer, Hold
+from kvferry.engine.driver.inbox import Inbox
+from kvferry.engine.driver.meta import unpack_meta
+from kvferry.engine.driver.occupancy import Occupancy
+from kvferry.engine.extent import BlockOwner, Snapshot
+from kvferry.engine.layout.pool import KVPool
+from kvferry.engine.protocol.actions import Finish, Settled
+from kvferry.engine.protocol.messages import Key, Outcome, Role
+from kvferry.engine.protocol.node import Node
+from kvferry.engine.sources.server import StoreServer
+from kvferry.engine.sources.tail import copy_tail
+from kvferry.engine.telemetry.reporting import Reporter
+from kvferry.engine.verdict import Reason, Verdict
+
+
+class Transfers:
+    """A call that raises has changed nothing."""
+
+    def __init__(
+        self, pool: KVPool, node: Node, inbox: Inbox, gate: StreamGate, stores: StoreServer, reporter: Reporter
+    ) -> None:
+        self._pool, self._node, self._inbox = pool, node, inbox
+        self._gate, self._stores, self._reporter = gate, stores, reporter
+        self._occupancy = Occupancy(pool)
+        self._rounds: dict[int, asyncio.Future[list[int]]] = {}
+        self._round_numbers = itertools.count()
+        self.pending: dict[Key, ActiveTransfer] = {}
+
+    # The caller's side.
+
+    def send(self, transfer: ActiveTransfer, owner: BlockOwner, ready: int | None, meta: bytes | None) -> None:
+        snapshot, transfer_id = owner.snapshot(self._pool), transfer.key.id
+        transfer.length = len(snapshot.prompt) if transfer.store is None else owner.savable()
+        transfer.offer(owner, transfer.length if ready is None else ready)
+        if not self._admit(transfer, owner, snapshot):
+            return
+        assert transfer.hold is not None
+        if transfer.store is None:
+            self._tell(transfer, self._node.send, transfer_id, snapshot, transfer.ready, meta)
+        else:
+            self._tell(transfer, self._node.save, transfer_id, transfer.peer, transfer.hold.snapshot, transfer.length)
+
+    def advance(self, transfer: ActiveTransfer, tokens: int, meta: bytes | None) -> None:
+        if transfer.hold is not None:
+            transfer.offer(transfer.hold.owner, tokens)
+            self._tell(transfer, self._node.advance, transfer.key.id, transfer.ready, meta)
+
+    def receive(self, transfer: ActiveTransfer, owner: BlockOwner | None) -> None:
+        self._pool.claim()
+        snapshot = None if owner is None else owner.snapshot(self._pool)
+        if self._admit(transfer, owner, snapshot):
+            self._tell(transfer, self._node.receive, transfer.key.id, transfer.peer, snapshot)
+
+    def start(self, transfer: ActiveTransfer, owner: BlockOwner) -> None:
+        snapshot = owner.snapshot(self._pool)
+        self._hold(transfer, owner, snapshot)
+        self._stores.expect(transfer.key, snapshot)
+        self._tell(transfer, self._node.start, transfer.key.id, snapshot)
+
+    def cancel(self, transfer: ActiveTransfer) -> None:
+        self._gate.flush(transfer.key)
+        if transfer.verdict is None:
+            self._inbox.call(self._node.cancel, transfer.key)
+
+    def new_epoch(self) -> None:
+        self._flush()
+        self._inbox.call(self._node.new_epoch, self._pool.spec)
+
+    async def settle(self, finished: Sequence[ActiveTransfer]) -> list[ActiveTransfer]:
+        """Those of these that have ended on every rank."""
+        by_tag = {_tag(transfer): transfer for transfer in finished}
+        agreed: asyncio.Future[list[int]] = asyncio.get_running_loop().create_future()
+        self._rounds[number := next(self._round_numbers)] = agreed
+        self._inbox.call(self._node.settle, number, list(by_tag))
+        return [by_tag[tag] for tag in await agreed if tag in by_tag]
+
+    async def cancel_all(self, wait_s: float) -> None:
+        """For closing. If rank 0 does not confirm the cancels in this time, leave the group."""
+        self._flush()
+        for key in list(self.pending):
+            self._inbox.report(self._node.cancel, key, "closed its engine")
+        self._inbox.idle()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(wait_s):
+                for transfer in list(self.pending.values()):
+                    await transfer.ended.wait()
+        if self.pending or self._rounds:
+            self._inbox.call(self._node.leave, f"rank {self._node.context.config.rank} closed its engine")
+
+    def abandon(self, reason: Reason) -> None:
+        """End whatever the protocol has not, once no copy can run any more."""
+        for transfer in list(self.pending.values()):
+            self._end(self.pending.pop(transfer.key), Outcome(0, reason, "the engine has stopped"))
+        for number in list(self._rounds):
+            self.settled(Settled(number, []))
+
+    # The protocol's side.
+
+    def finish(self, finish: Finish) -> None:
+        self._gate.forget(finish.key)
+        self._stores.detach(finish.key, finish.outcome)
+        self._end(self.pending.pop(finish.key), finish.outcome, finish)
+
+    def settled(self, settled: Settled) -> None:
+        if not (agreed := self._rounds.pop(settled.round)).done():
+            agreed.set_result(settled.tags)
+
+    def _admit(self, transfer: ActiveTransfer, owner: BlockOwner | None, snapshot: Snapshot | None) -> bool:
+        """Register a transfer and hold its blocks. False, with the transfer ended, if its id was used before."""
+        key = transfer.key
+        if key in self.pending or self._node.used(key):
+            receiving = snapshot is not None and key.role is Role.RECEIVE
+            tokens = snapshot.valid if snapshot is not None and receiving else 0
+            transfer.started = owner is not None
+            verdict = self._end(transfer, Outcome(tokens, Reason.DUPLICATE_ID, "this engine has used the id before"))
+            if owner is not None and receiving:
+                owner.untouched(verdict)
+            return False
+        if owner is not None and snapshot is not None:
+            self._hold(transfer, owner, snapshot)
+        self.pending[key] = transfer
+        if transfer.store is not None:
+            transfer.peer = self._stores.attach(key, transfer.store)
+        if snapshot is not None:
+            self._stores.expect(key, snapshot)
+        return True
+
+    def _hold(self, transfer: ActiveTransfer, owner: BlockOwner, snapshot: Snapshot) -> None:
+        writing = transfer.key.role is Role.RECEIVE
+        if writing and snapshot.fill_from and transfer.store is not None:
+            raise ValueError("a store keeps only a window's last tokens, so it can't fill an extent with whole_blocks")
+        use = self._occupancy.check(snapshot, len(snapshot.prompt) if writing else transfer.length, writing=writing)
+        if transfer.store is not None and not writing:  # now, before the model can take another step
+            last_entry = transfer.store.last_entry(transfer.length)
+            snapshot = replace(snapshot, tail=copy_tail(self._pool, snapshot, last_entry))
+        owner.began(writing=writing)
+        self._occupancy.enter(use)
+        transfer.hold, transfer.started = Hold(owner, snapshot, use), True
+
+    def _tell(self, transfer: ActiveTransfer, event: Callable[..., object], *arguments: Any) -> None:
+        """Tell the protocol of a call, whose copies must follow the caller's current stream."""
+        self._gate.call(transfer.key, partial(self._inbox.call, event, *arguments), touches_pages=transfer.started)
+
+    def _flush(self) -> None:
+        for key in list(self.pending):
+            self._gate.flush(key)
+
+    def _end(self, transfer: ActiveTransfer, outcome: Outcome, finish: Finish | None = None) -> Verdict:
+        tokens, reason, detail, evidence, repairs, meta = outcome
+        verdict, lacked = (
+            Verdict(reason is None, tokens, reason, repairs, unpack_meta(meta), evidence, detail),
+            range(0),
+        )
+        if (hold := transfer.hold) is not None:
+            self._occupancy.leave(hold.use)
+            if hold.use.writing:
+                hold.owner.received(self._pool, hold.snapshot, verdict)
+                lacked = range(hold.snapshot.valid, len(hold.snapshot.prompt))
+            else:
+                hold.owner.sent()
+        self._reporter.finished(transfer.key, transfer.peer, verdict, lacked, finish)
+        transfer.end(verdict, None if finish is None else finish.number)
+        return verdict
+
+
+def in_order(transfers: Iterable[ActiveTransfer]) -> list[ActiveTransfer]:
+    """Those that have ended, in the order of their decisions, which is the same on every rank."""
+    ended = (transfer for transfer in transfers if transfer.verdict is not None)
+    return sorted(ended, key=lambda transfer: math.inf if transfer.number is None else transfer.number)
+
+
+def _tag(transfer: ActiveTransfer) -> int:
+    name = f"{transfer.key.role} {transfer.number is None} {transfer.key.id}"
+    return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest(), signed=True)

@@ -1,0 +1,1 @@
+"""The ways by which a receiver reaches a sender's bytes."""

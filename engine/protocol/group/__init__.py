@@ -1,0 +1,1 @@
+"""How the ranks of one side meet and agree."""

@@ -1,0 +1,189 @@
+"""The sending groups that this rank receives from.
+
+A sender lasts as long as all of its links. When one drops, its receives fail and the next receive dials
+afresh, so a frame from a peer's earlier incarnation has no link to arrive on.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Protocol
+
+from kvferry.engine.layout.plan import Route, plan
+from kvferry.engine.layout.shard import Shard
+from kvferry.engine.layout.spec import CacheSpec
+from kvferry.engine.protocol import limits
+from kvferry.engine.protocol.actions import Attach, Hangup
+from kvferry.engine.protocol.context import Context, shard_of
+from kvferry.engine.protocol.messages import Hello, Key, Member, Message, Renew, Welcome
+from kvferry.engine.verdict import Evidence, Reason
+
+_RENEWALS_PER_LEASE = 4
+
+
+class User(Protocol):
+    key: Key
+
+    def connect(self) -> None: ...
+
+    def abort(self, reason: Reason, detail: str, evidence: tuple[Evidence, ...] = ()) -> None: ...
+
+
+class Sender:
+    """A sending group, or a store, as this rank sees it."""
+
+    def __init__(self, context: Context, address: str, link: int, *, is_store: bool = False) -> None:
+        self._context = context
+        self.address = address
+        self.is_store = is_store
+        self.links = {0: link}  # by the sender's rank
+        self.direct: dict[int, bool] = {}  # for the links whose data plane is open
+        self.routes: tuple[Route, ...] = ()
+        self.users: dict[User, None] = {}
+        self.spec: CacheSpec | None = None
+        self.members: tuple[Member, ...] = ()
+        self.greeted: set[int] = set()
+        self._other_layout: Evidence | None = None
+        self.ready = False
+        self.lease_s: float | None = None
+
+    @property
+    def mismatch(self) -> Evidence | None:
+        """Why no request can succeed. A peer's weights can change, so it compares those itself, for each request."""
+        if self.is_store and self.spec is not None:
+            return self._context.config.mismatch(self._context.spec, self.spec)
+        return self._other_layout
+
+    def add(self, user: User) -> None:
+        self.users[user] = None
+        self.keep_alive()
+
+    def tell(self, message: Message) -> None:
+        for link in self.links.values():
+            self._context.send(link, message)
+
+    def keep_alive(self) -> None:
+        timers = self._context.timers
+        if self.lease_s is not None and self.users and ("renew", self) not in timers:
+            timers.set(
+                ("renew", self), self._context.now_s + max(0.01, self.lease_s / _RENEWALS_PER_LEASE), self._renew
+            )
+
+    def _renew(self) -> None:
+        if self.users:
+            self.tell(Renew())
+            self.keep_alive()
+
+    def adopt(self, spec: CacheSpec, shards: list[Shard]) -> None:
+        config = self._context.config
+        renamed = spec if spec.model == config.spec.model else spec.with_model(config.spec.model)
+        self.spec, self._other_layout = spec, config.mismatch(config.spec, renamed)
+        if self._other_layout is None:
+            self.routes = plan(config.spec, config.shard, shards, spec)
+
+    def wake(self) -> None:
+        self.ready = bool(self.routes) and all(self.links[route.sender] in self.direct for route in self.routes)
+        for user in list(self.users):
+            user.connect()
+
+
+class Senders:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.by_address: dict[str, Sender] = {}
+        self.by_link: dict[int, tuple[Sender, int]] = {}
+
+    def get(self, address: str) -> Sender:
+        if address not in self.by_address:
+            sender = self.by_address[address] = Sender(self._context, address, self._dial(address))
+            self.by_link[sender.links[0]] = sender, 0
+            self._watch(sender)
+        return self.by_address[address]
+
+    def add_store(self, address: str, spec: CacheSpec) -> int:
+        """A sender that holds every head, on a link whose far end is in this process."""
+        link = self._context.new_link()
+        sender = self.by_address[address] = Sender(self._context, address, link, is_store=True)
+        self.by_link[link] = sender, 0
+        sender.direct[link] = False
+        sender.adopt(spec, [Shard()])
+        sender.wake()
+        return link
+
+    def on_welcome(self, link: int, welcome: Welcome) -> None:
+        sender, rank = self.by_link[link]
+        if link in sender.greeted:
+            return self._context.drop()
+        sender.greeted.add(link)
+        sender.lease_s = min(welcome.lease_s, sender.lease_s or welcome.lease_s)
+        self._context.timers.cancel(("renew", sender))
+        sender.keep_alive()
+        if rank == 0:
+            try:
+                self._meet(sender, welcome)
+            except ValueError as error:
+                return self.lose(link, Reason.INCOMPATIBLE, str(error))
+        elif welcome.incarnation != sender.members[rank].incarnation:
+            return self.lose(link, Reason.PEER_LOST, f"its rank {rank} has restarted")
+        if sender.spec is not None and any(route.sender == rank for route in sender.routes):
+            address = sender.members[rank].address if rank else sender.address
+            shard = shard_of(sender.members[rank])
+            self._context.actions.append(Attach(link, address, welcome.access, sender.spec, shard))
+        return sender.wake()
+
+    def _meet(self, sender: Sender, welcome: Welcome) -> None:
+        """Plan against the sender's ranks, and dial those that this rank reads from or answers for."""
+        config = self._context.config
+        if not 0 < len(welcome.members) <= limits.MAX_RANKS:
+            raise ValueError("it is not rank 0 of its group; use the sender's `engine.address`")
+        sender.members = welcome.members
+        sender.adopt(config.parse_spec(welcome.spec), [shard_of(member) for member in welcome.members])
+        # Every sending rank, an unused replica too, needs one receiver to keep its lease alive.
+        ranks = {route.sender for route in sender.routes} | set(range(config.rank, len(sender.members), config.size))
+        for rank in sorted(ranks - {0}):
+            link = sender.links[rank] = self._dial(sender.members[rank].address)
+            self.by_link[link] = sender, rank
+
+    def attached(self, link: int, direct: bool) -> None:
+        if link in self.by_link:
+            sender, _ = self.by_link[link]
+            sender.direct[link] = direct
+            sender.wake()
+
+    def link_lost(self, link: int, reason: Reason, detail: str) -> None:
+        sender, _ = self.by_link[link]
+        if sender.is_store:  # it is in this process, so only its loads fail
+            for user in list(sender.users):
+                user.abort(reason, detail)
+        else:
+            self.lose(link, reason, detail)
+
+    def lose(self, link: int, reason: Reason, detail: str) -> None:
+        sender, _ = self.by_link[link]
+        del self.by_address[sender.address]
+        links, sender.links, sender.ready = sender.links, {}, False
+        for each in links.values():
+            del self.by_link[each]
+            self._context.actions.append(Hangup(each))
+        self._context.timers.cancel(("renew", sender))
+        self._context.timers.cancel(("dial", sender))
+        for user in list(sender.users):
+            user.abort(reason, f"sender {sender.address}: {detail}")
+
+    def _dial(self, address: str) -> int:
+        link = self._context.dial(address)
+        self._context.send(link, Hello())
+        return link
+
+    def _watch(self, sender: Sender) -> None:
+        when_s = self._context.now_s + self._context.config.timeout_s
+        self._context.timers.set(("dial", sender), when_s, partial(self._check, sender))
+
+    def _check(self, sender: Sender) -> None:
+        """Stop dialling a peer that nobody waits for."""
+        if sender.ready or sender.mismatch is not None:
+            return
+        if sender.users:
+            self._watch(sender)
+        else:
+            self.lose(sender.links[0], Reason.TIMEOUT, "it did not answer")

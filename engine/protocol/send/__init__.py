@@ -1,0 +1,1 @@
+"""The sending side: offers, the chunks that serve them, and saves."""

@@ -1,0 +1,217 @@
+"""Cuts fetches into chunks, and decides whose goes next.
+
+Each link has a window of unacknowledged bytes, shared in turn by its fetches. So a huge transfer can't
+hold up a small one, and a stalled peer holds up only itself.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+
+from kvferry.engine.extent import blocks_of
+from kvferry.engine.layout.plan import Route
+from kvferry.engine.protocol import limits
+from kvferry.engine.protocol.actions import Gather
+from kvferry.engine.protocol.context import Context, chunk_stop
+from kvferry.engine.protocol.messages import Done, Fetch, Result
+from kvferry.engine.protocol.send.offer import Client, Offer
+from kvferry.kernels.table import Digests, Rows
+from kvferry.transport.arena import Arena
+
+
+@dataclass(eq=False)
+class _Stream:
+    """One fetch, as far as it has been served."""
+
+    client: Client
+    offer: Offer
+    fetch: Fetch
+    routes: list[Route]
+    cursors: dict[int, int]  # the next row of each unfinished span
+    copies: int = 0
+    begun_bytes: int = 0
+    size_bytes: int = 0  # attested
+    queued: bool = False
+
+    @property
+    def live(self) -> bool:
+        return self.offer.attempts.get(self.client) == self.fetch.attempt
+
+
+@dataclass(eq=False)
+class _Chunk:
+    """A chunk's share of its link's window and of staging."""
+
+    stream: _Stream
+    span: int
+    size_bytes: int
+    offset: int | None
+    copying: bool = True
+
+
+@dataclass
+class _Share:
+    streams: dict[Client, _Stream] = field(default_factory=dict)
+    in_flight: set[int] = field(default_factory=set)
+
+
+class ChunkScheduler:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._config = context.config
+        self._numbers = itertools.count()
+        self._queues: dict[Client, deque[_Stream]] = {}
+        self._used: defaultdict[Client, int] = defaultdict(int)
+        self._shares: dict[Offer, _Share] = {}
+        self.in_flight: dict[int, _Chunk] = {}
+        self.staging = Arena(limits.STAGING_CHUNKS * context.config.slot_bytes)
+
+    @property
+    def pending(self) -> int:
+        return len(self._queues) + len(self._shares) + len(self._used)
+
+    def serve(self, client: Client, offer: Offer, fetch: Fetch, routes: list[Route]) -> None:
+        stream = _Stream(client, offer, fetch, routes, {n: span.start for n, span in enumerate(fetch.spans)})
+        share = self._shares.setdefault(offer, _Share())
+        share.streams[client] = stream
+        for number in list(share.in_flight) if fetch.attempt else ():  # a new attempt acknowledges all of the last
+            if self.in_flight[number].stream.client is client and not self.in_flight[number].copying:
+                self._free(number)
+        self._enqueue(stream)
+        self._pump()
+
+    def advanced(self, offer: Offer) -> None:
+        if offer in self._shares:
+            for stream in list(self._shares[offer].streams.values()):
+                self._enqueue(stream)
+            self._pump()
+
+    def on_ack(self, client: Client, number: int) -> None:
+        chunk = self.in_flight.get(number)
+        if chunk is not None and chunk.stream.client is client and not chunk.copying:
+            self._free(number)
+            self._pump()
+
+    def close(self, offer: Offer) -> None:
+        """Take back an ended offer's staging. A peer only reads it, and whatever it reads now fails its digests."""
+        for number in list(self._shares.pop(offer).in_flight) if offer in self._shares else ():
+            if not self.in_flight[number].copying:
+                self._free(number)
+        self._pump()
+
+    def _enqueue(self, stream: _Stream) -> None:
+        if stream.cursors and not stream.queued:
+            stream.queued = True
+            self._queues.setdefault(stream.client, deque()).append(stream)
+        self._finish(stream)
+
+    def _finish(self, stream: _Stream) -> None:
+        offer, fetch = stream.offer, stream.fetch
+        if not stream.cursors and not stream.copies and offer.complete and stream.live:
+            del self._shares[offer].streams[stream.client]
+            done = Done(
+                id=fetch.id, attempt=fetch.attempt, size_bytes=stream.size_bytes, tokens=fetch.tokens, meta=offer.meta
+            )
+            self._context.send(stream.client.link, done)
+
+    def _pump(self) -> None:
+        """Give each link a turn, until none can go on."""
+        moved = True
+        while moved:
+            moved = False
+            for client in list(self._queues):
+                if self._turn(self._queues[client]):
+                    moved = True
+                    if queue := self._queues.pop(client):
+                        self._queues[client] = queue
+
+    def _turn(self, queue: deque[_Stream]) -> bool:
+        """Start one chunk for the longest-waiting stream or, if that has no room, for the newest."""
+        for end in (0, -1)[: len(queue)]:
+            stream = queue[end]
+            chunk = self._next_chunk(stream) if stream.live else None
+            if chunk is None or self._submit(stream, *chunk):
+                del queue[end]
+                stream.queued = chunk is not None and bool(stream.cursors)
+                if stream.queued:
+                    queue.append(stream)
+                return True
+        return False
+
+    def _next_chunk(self, stream: _Stream) -> tuple[int, Rows] | None:
+        # Growing by a quarter at a time, the digest of the next chunk never keeps the receiver waiting.
+        size = max(self._config.chunk_bytes, stream.begun_bytes // 4)
+        size = min(size, self._config.most_bytes(stream.fetch.direct), stream.fetch.chunk_bytes)
+        if not stream.fetch.direct:  # chunks shrink with the room, so each stalled peer takes less than the last
+            size = min(size, self.staging.free_bytes // 4)
+        for index, start in stream.cursors.items():
+            span, route = stream.fetch.spans[index], stream.routes[index]
+            if start < (stop := min(span.stop, stream.offer.ready_rows(route))):
+                return index, Rows(start, chunk_stop(route, start, stop, span.cell, size), span.cell)
+        return None
+
+    def _submit(self, stream: _Stream, index: int, rows: Rows) -> bool:
+        route, offer, direct = stream.routes[index], stream.offer, stream.fetch.direct
+        size, used = (rows.stop - rows.start) * route.row_bytes, self._used.get(stream.client, 0)
+        window = limits.WINDOW_CHUNKS * self._config.most_bytes(direct)
+        if used and used + size > (window if direct else min(window, self.staging.free_bytes)):
+            return False
+        offset = None if direct else self.staging.take(size)
+        if offset is None and not direct:
+            return False
+        number = next(self._numbers)
+        self.in_flight[number] = _Chunk(stream, index, size, offset)
+        self._shares[offer].in_flight.add(number)
+        self._used[stream.client] += size
+        stream.cursors[index] = rows.stop
+        if rows.stop == stream.fetch.spans[index].stop:
+            del stream.cursors[index]
+        stream.begun_bytes += size
+        stream.copies += 1
+        offer.copies += 1
+        name = route.group.name
+        blocks = blocks_of(offer.snapshot.tables[name], range(rows.start, rows.stop), self._config.block_rows[name])
+        self._context.actions.append(Gather(offer.key, route, rows, blocks, number, offset))
+        return True
+
+    def gathered(self, job: Gather, digests: Digests | None) -> None:
+        chunk = self.in_flight[job.chunk]
+        stream, fetch = chunk.stream, chunk.stream.fetch
+        chunk.copying = False
+        stream.copies -= 1
+        if stream.live:  # so the offer was held throughout the read
+            size, attested = (0, b"") if digests is None else (chunk.size_bytes, digests.tobytes())
+            stream.size_bytes += size
+            stream.offer.size_bytes += size
+            self._context.counters["bytes_sent"] += size
+            result = Result(
+                id=fetch.id,
+                attempt=fetch.attempt,
+                span=chunk.span,
+                start=job.rows.start,
+                stop=job.rows.stop,
+                size_bytes=size,
+                digests=attested,
+                chunk=job.chunk,
+                offset=job.offset or 0,
+                blocks=job.blocks.tobytes() if job.offset is None else b"",
+            )
+            self._context.send(stream.client.link, result)
+            self._finish(stream)
+        else:
+            self._free(job.chunk)
+            self._pump()
+        stream.offer.copy_ended()
+
+    def _free(self, number: int) -> None:
+        chunk = self.in_flight.pop(number)
+        client, offer = chunk.stream.client, chunk.stream.offer
+        if offer in self._shares:
+            self._shares[offer].in_flight.discard(number)
+        self._used[client] -= chunk.size_bytes
+        if not self._used[client]:
+            del self._used[client]
+        if chunk.offset is not None:
+            self.staging.give(chunk.offset)

@@ -1,0 +1,175 @@
+"""One rank's send: blocks held for one receiving group, until that group decides or the lease runs out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from kvferry.engine.extent import HOLE, Snapshot, blocks_of
+from kvferry.engine.layout.plan import Route
+from kvferry.engine.protocol import limits
+from kvferry.engine.protocol.context import Context
+from kvferry.engine.protocol.group.barrier import Barrier
+from kvferry.engine.protocol.lifecycle import SEND, Event, State
+from kvferry.engine.protocol.messages import Ballot, Decision, Fetch, Key, Outcome, Refuse, Span, Weight
+from kvferry.engine.protocol.transfer import OUTDATED, Transfer
+from kvferry.engine.verdict import Evidence, Reason
+
+
+@dataclass(eq=False)
+class Client:
+    """One receiving rank's link to this one."""
+
+    link: int
+    heard_s: float
+    offers: dict[Offer, None] = field(default_factory=dict)
+    parked: set[str] = field(default_factory=set)
+
+
+class Refusal(Exception):
+    def __init__(self, reason: Reason, detail: str) -> None:
+        self.reason, self.detail = reason, detail
+
+
+def across(reason: Reason) -> Reason:
+    """A reason as the other side should hear it. A lost rank breaks only its own group."""
+    return Reason.PEER_LOST if reason is Reason.RANK_LOST else reason
+
+
+def refusal(transfer_id: str, outcome: Outcome) -> Refuse:
+    """What to tell a receiver about an offer that has ended."""
+    if outcome.reason is None:
+        return Refuse(transfer_id, Reason.DUPLICATE_ID, "this offer was delivered already")
+    return Refuse(transfer_id, across(outcome.reason), outcome.detail)
+
+
+class Offer(Transfer):
+    table = SEND
+    first_state = State.OFFERED
+
+    def __init__(
+        self,
+        context: Context,
+        barrier: Barrier,
+        key: Key,
+        on_done: Callable[[Key], None],
+        on_close: Callable[[Offer], None],
+        snapshot: Snapshot,
+    ) -> None:
+        super().__init__(context, barrier, key, on_done)
+        self.snapshot = snapshot
+        self.ready = 0
+        self.meta: bytes | None = None
+        self.owner: int | None = None
+        self.attempts: dict[Client, int] = {}  # the latest of each claimant; -1 until it fetches
+        self._on_close = on_close
+        self._touched_s = context.now_s
+        self._checked: tuple[int, bytes] | None = None
+        self._watch_lease()
+
+    @property
+    def open(self) -> bool:
+        return self.state in (State.OFFERED, State.COPYING)
+
+    @property
+    def complete(self) -> bool:
+        return self.ready == len(self.snapshot.prompt)
+
+    def advance(self, ready: int, meta: bytes | None) -> None:
+        self.ready, self._touched_s = ready, self.context.now_s
+        if meta is not None:
+            self.meta = meta
+
+    def end_if_outdated(self) -> None:
+        """An epoch can end on another thread, and no request that arrives after that may be served from it."""
+        if self.open and self.snapshot.epoch.over:
+            self.abort(Reason.CANCELLED, OUTDATED)
+
+    def ready_rows(self, route: Route) -> int:
+        """Windows and state keep changing until the last token, so they go with it."""
+        if self.complete:
+            return 1 << 32
+        return self.ready // route.group.row_tokens if route.group.rules.grows else 0
+
+    def claim(self, client: Client, owner: int) -> None:
+        if self.owner not in (None, owner):
+            raise Refusal(Reason.DUPLICATE_ID, "another receiver has claimed this offer")
+        self.owner = owner
+        self.attempts.setdefault(client, -1)
+        client.offers[self] = None
+
+    def accept(self, client: Client, fetch: Fetch, routes: list[Route]) -> None:
+        """Check a fetch against the offer before any copy, and raise Refusal if it asks for anything else."""
+        self._check_prompt(fetch.tokens, fetch.key)
+        for span, route in zip(fetch.spans, routes, strict=True):
+            self._check_span(span, route, fetch.tokens)
+        self.attempts[client] = fetch.attempt
+        if self.move(Event.FETCH):
+            self.start_clock()
+
+    def _check_prompt(self, tokens: int, key: bytes) -> None:
+        prompt, spec = self.snapshot.prompt, self.config.spec
+        if (tokens, key) == self._checked:
+            return
+        if tokens > len(prompt):
+            raise Refusal(Reason.PROMPT_MISMATCH, f"the receiver has {tokens} tokens, and the offer {len(prompt)}")
+        if key != prompt.key(tokens):
+            raise Refusal(Reason.PROMPT_MISMATCH, "the receiver's tokens or salt are not the offer's")
+        if tokens < len(prompt) and not spec.resume.serves_prefix(tokens):
+            raise Refusal(Reason.PROMPT_MISMATCH, f"a cache of {len(prompt)} tokens can't resume at token {tokens}")
+        self._checked = tokens, key
+
+    def _check_span(self, span: Span, route: Route, tokens: int) -> None:
+        name, offered = route.group.name, route.group.rows(tokens)
+        within = span.start < span.stop <= offered.stop  # a receiver may want rows before its window, too
+        if not within or not 0 < span.cell <= 1 << 32 or route.row_bytes > self.config.slot_bytes:
+            raise Refusal(Reason.COVERAGE, f"rows {span.start} to {span.stop} of {name!r} are outside the offer")
+        if route.group.rules.slides:  # the other kinds were checked for holes when they were offered
+            blocks = blocks_of(self.snapshot.tables[name], range(span.start, span.stop), self.config.block_rows[name])
+            if span.start < self.snapshot.held_from.get(name, 0) or HOLE in blocks:
+                raise Refusal(Reason.PROMPT_MISMATCH, f"the offer no longer has {name!r}'s window at token {tokens}")
+
+    def release(self, outcome: Outcome) -> None:
+        if self.move(Event.JUDGED):
+            self.failure = outcome
+            self._end()
+
+    def abort(self, reason: Reason, detail: str, evidence: tuple[Evidence, ...] = ()) -> None:
+        if self.move(Event.ABORT):
+            self.failure = Outcome(0, reason, detail[: limits.MAX_DETAIL_CHARS], evidence)
+            self._end()
+
+    def _end(self) -> None:
+        assert self.failure is not None
+        self._close(self.failure)
+        self.vote()
+
+    def ballot(self) -> Ballot:
+        assert self.failure is not None
+        return Ballot(self.failure, Weight.RELAY)
+
+    def adopt(self, decision: Decision) -> Outcome:
+        self._close(decision.outcome)
+        self.failure = decision.outcome
+        return decision.outcome._replace(meta=self.meta)
+
+    def _close(self, outcome: Outcome) -> None:
+        self.context.timers.cancel(("lease", self.key))
+        attempts, self.attempts = self.attempts, {}
+        for client in attempts:
+            del client.offers[self]
+            if outcome.reason is not None:
+                self.context.send(client.link, refusal(self.key.id, outcome))
+        self._on_close(self)
+
+    def _watch_lease(self) -> None:
+        """Any word from a claimant renews the lease, so it is worked out only when it might have run out."""
+        ends_s = max([self._touched_s, *(client.heard_s for client in self.attempts)]) + self.config.lease_s
+        if ends_s > self.context.now_s:
+            self.context.timers.set(("lease", self.key), ends_s, self._watch_lease)
+        else:
+            self.deadline_s = self.context.now_s
+            self.abort(Reason.EXPIRED, f"no receiver of {self.key.id!r} was heard for {self.config.lease_s:g} s")
+
+    def waiting_for(self) -> str:
+        return "the receiver's verdict" if self.complete else f"`advance`, with {self.ready} tokens ready,"

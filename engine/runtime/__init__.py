@@ -1,1 +1,0 @@
-"""The shell around the protocol: it owns the sockets, threads, timers and devices."""

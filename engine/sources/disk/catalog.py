@@ -1,0 +1,144 @@
+"""What a store has of one prompt, and where that lets the prompt resume."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kvferry.engine.extent import Prompt
+from kvferry.engine.sources.disk.format import File, Layout
+from kvferry.engine.sources.disk.index import BrokenIndex, Index
+from kvferry.engine.sources.disk.scheme import Family, Scheme
+
+_FIRST_BATCH = 8  # most misses are at the start, and should cost little
+_MAX_CONTENTS = 4096
+
+
+class Part(NamedTuple):
+    layout: Layout
+    rows: int
+    mask: int
+
+
+@dataclass(eq=False)
+class Contents:
+    """The files of an entry, longest first. Most entries have the same, and share one of these."""
+
+    parts: dict[Family, list[Part]] = field(default_factory=dict)
+    complete_rows: dict[Family, int] = field(default_factory=dict)
+
+    def cover(self, family: Family, mask: int, rows: int) -> bool:
+        """Whether the files hold the last `rows` rows of these heads."""
+        for part in self.parts.get(family, ()):
+            mask &= ~part.mask if part.rows >= rows else -1
+        return not mask
+
+
+@dataclass
+class Chain:
+    """Entries of one prompt, by the position at which they end."""
+
+    scheme: Scheme
+    tokens: int = 0
+    keys: dict[int, bytes] = field(default_factory=dict)
+    contents: dict[int, Contents] = field(default_factory=dict)
+
+    def file(self, position: int, family: Family, layout: Layout, rows: int) -> File:
+        stop = self.scheme.rows(family, position).stop
+        base = self.keys[self.scheme.base(position)] if position % self.scheme.entry_tokens else None
+        return File(self.keys[position], position, layout, range(stop - rows, stop), base)
+
+    def files(self, position: int) -> list[File]:
+        parts = self.contents[position].parts.items()
+        return [self.file(position, family, part.layout, part.rows) for family, own in parts for part in own]
+
+    def pieces(self, family: Family, rows: range, tokens: int) -> Iterator[tuple[int, range]]:
+        """The entry that has each run of these rows, last first, for a prompt that resumes after `tokens`."""
+        scheme, position = self.scheme, tokens
+        if not family.group.rules.one_position:
+            position = min(tokens, scheme.base(rows.stop * family.group.row_tokens) + scheme.entry_tokens)
+        while rows:
+            held = scheme.rows(family, position)
+            if held:
+                yield position, range(max(rows.start, held.start), rows.stop)
+                rows = range(rows.start, held.start)
+            position = scheme.base(position)
+
+    def holds(self, position: int, family: Family, rows: range) -> bool:
+        held = self.contents[position].complete_rows.get(family, 0)
+        return self.scheme.rows(family, position).stop - held <= rows.start or not rows
+
+    @property
+    def path(self) -> list[int]:
+        return self.scheme.positions(self.tokens)
+
+
+class Catalog:
+    def __init__(self, scheme: Scheme) -> None:
+        self._scheme = scheme
+        self._known: dict[str, Contents] = {}
+
+    def longest(self, index: Index, prompt: Prompt, limit: int, usable: Callable[[int], bool] = bool) -> Chain:
+        """The longest prefix within the limit from which every head of every buffer can resume."""
+        scheme, step = self._scheme, self._scheme.entry_tokens
+        chain, reached = Chain(scheme), 0
+        growing = [family for family in scheme.families if family.group.rules.grows]
+        keys = scheme.keys(prompt, range(0, limit + 1, step))
+        chain.keys[0], batch, whole = next(keys), _FIRST_BATCH, True
+        while whole and (positions := range(reached + step, min(limit, reached + batch * step) + 1, step)):
+            self._fetch(index, chain, dict(zip(positions, keys, strict=False)))
+            batch *= 4
+            for position in positions:
+                rows = chain.contents[position].complete_rows
+                if not (whole := all(rows.get(family) == family.entry_rows for family in growing)):
+                    break
+                reached = position
+        ends = list(range(step, reached + 1, step))
+        if scheme.has_tails:
+            tails = [end for end in index.tails([chain.keys[base] for base in (0, *ends)]) if end <= limit]
+            tails = [end for end in tails if end > 0 and scheme.base(end) <= reached]
+            self._fetch(index, chain, dict(zip(tails, scheme.keys(prompt, tails), strict=True)))
+            ends = sorted(ends + tails)
+        chain.tokens = next((end for end in reversed(ends) if self._resumes(chain, end) and usable(end)), 0)
+        return chain
+
+    def exactly(self, index: Index, prompt: Prompt, tokens: int) -> Chain:
+        """Whatever there is of the entries that lead up to this many tokens."""
+        chain = Chain(self._scheme, tokens)
+        positions = [0, *chain.path]
+        self._fetch(index, chain, dict(zip(positions, self._scheme.keys(prompt, positions), strict=True)))
+        return chain
+
+    def _resumes(self, chain: Chain, tokens: int) -> bool:
+        """Given that the growing families are whole up to the last entry."""
+        for family in self._scheme.families:
+            needed = self._scheme.rows(family, tokens) if family.group.rules.grows else family.group.rows(tokens)
+            if not all(chain.holds(position, family, rows) for position, rows in chain.pieces(family, needed, tokens)):
+                return False
+        return True
+
+    def _fetch(self, index: Index, chain: Chain, keys: dict[int, bytes]) -> None:
+        found = index.parts(list(keys.values()))
+        chain.keys |= keys
+        for position, key in keys.items():
+            parts = found.get(key, "")
+            chain.contents[position] = self._known.get(parts) or self._parse(index, parts)
+
+    def _parse(self, index: Index, parts: str) -> Contents:
+        scheme, contents = self._scheme, Contents()
+        for part in str(parts).split():
+            layout_id, _, rows = part.partition("-")
+            layout = index.layout(layout_id)
+            if layout.fingerprint != scheme.spec.fingerprint or not rows.isdecimal():
+                raise BrokenIndex(f"the store's index lists a file {part!r} that can't be this entry's")
+            family = scheme.family_of[layout.tensors[0].buffer]
+            contents.parts.setdefault(family, []).append(Part(layout, int(rows), scheme.mask(layout)))
+        for family, own in contents.parts.items():
+            own.sort(key=lambda part: -part.rows)
+            whole = (part.rows for part in own if contents.cover(family, family.mask, part.rows))
+            contents.complete_rows[family] = next(whole, 0)
+        if len(self._known) >= _MAX_CONTENTS:
+            self._known.clear()
+        self._known[parts] = contents
+        return contents

@@ -1,0 +1,75 @@
+"""The disk store's reading side."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+
+from kvferry.engine.extent import Prompt
+from kvferry.engine.layout.plan import Route
+from kvferry.engine.sources.disk.catalog import Catalog, Chain
+from kvferry.engine.sources.disk.file_read import UnreadableFile
+from kvferry.engine.sources.disk.folder import Folder
+from kvferry.engine.sources.disk.format import Bytes, File
+from kvferry.engine.sources.disk.index import BrokenIndex
+from kvferry.engine.sources.disk.reader import ChunkReader
+from kvferry.engine.sources.interface import Damage
+from kvferry.kernels.table import Digests, Rows
+
+log = logging.getLogger("kvferry")
+
+_LOCK_WAIT_S = 1.0  # a load can do without the store's lock
+
+
+class DiskSource:
+    def __init__(self, folder: Folder, catalog: Catalog, reader: ChunkReader) -> None:
+        self._folder, self._catalog, self._reader = folder, catalog, reader
+
+    def find(self, prompt: Prompt, limit: int, usable: Callable[[int], bool]) -> DiskPrefix:
+        longest = partial(self._catalog.longest, prompt=prompt, limit=limit, usable=usable)
+        try:
+            chain = self._folder.read(longest)
+        except BrokenIndex:
+            chain = self._folder.change(longest)
+        return DiskPrefix(self._folder, self._reader, chain)
+
+
+class DiskPrefix:
+    def __init__(self, folder: Folder, reader: ChunkReader, chain: Chain) -> None:
+        self._folder, self._reader, self._chain = folder, reader, chain
+        self._unreadable: list[File] = []
+        self.tokens = chain.tokens
+
+    def digest_rows(self, route: Route) -> int:
+        return self._chain.scheme.family_of[route.lanes[0].buffer].digest_rows
+
+    def read(self, route: Route, rows: Rows, target: Bytes) -> Digests:
+        try:
+            return self._reader.read(self._chain, route, rows, target)
+        except UnreadableFile as error:
+            self._unreadable.append(error.file)
+            raise
+
+    def mark_used(self) -> None:
+        keys = [self._chain.keys[end] for end in self._chain.path]
+        with suppress(OSError):  # a full disk can still be read
+            self._folder.change(lambda index: index.touch(keys), _LOCK_WAIT_S)
+
+    def drop_damaged(self, suspects: Iterable[range]) -> Damage:
+        scheme, chain = self._chain.scheme, self._chain
+        step = scheme.entry_tokens
+        ends = {
+            min(start + step, self.tokens)
+            for each in suspects
+            for start in range(each.start // step * step, min(each.stop, self.tokens), step)
+        }
+        files = (file for end in sorted(ends) for file in chain.files(end))
+        bad = self._unreadable + [file for file in files if self._folder.verify(file.name) != file]
+        try:
+            dropped = self._folder.discard(bad, _LOCK_WAIT_S)
+        except OSError as error:
+            log.warning("a damaged file stays in the store for now: %s", error)
+            dropped = 0
+        return Damage(min((file.tokens - 1 for file in bad), default=self.tokens), dropped)

@@ -1,0 +1,126 @@
+"""The one server in front of an engine's stores. To the protocol, each is a sender on a link of its own."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from kvferry.engine.copy.copier import Copier
+from kvferry.engine.copy.queue import CopyQueue
+from kvferry.engine.extent import Snapshot
+from kvferry.engine.layout.pool import KVPool
+from kvferry.engine.planes.connection import MappedConnection
+from kvferry.engine.planes.connections import Connections
+from kvferry.engine.protocol.actions import SavePrefix
+from kvferry.engine.protocol.messages import Key, Message, Outcome, Role
+from kvferry.engine.protocol.node import Node
+from kvferry.engine.sources.interface import Store
+from kvferry.engine.sources.loads import Loads
+from kvferry.engine.sources.saves import Saves
+from kvferry.transport.channel import Events
+
+MAX_IDLE_STORES = 2
+"""Stores that keep their threads and staging while no transfer uses them."""
+
+
+@dataclass(eq=False)
+class _Served:
+    """Each store has threads of its own, for loads and for saves, so that one which hangs holds up nothing else."""
+
+    store: Store
+    address: str
+    link: int
+    loads: Loads
+    saves: Saves
+    users: int = 0
+
+
+class StoreServer:
+    """`events` gets the stores' answers, and `saved` the end of each save."""
+
+    def __init__(
+        self,
+        node: Node,
+        pool: KVPool,
+        copier: Copier,
+        copies: CopyQueue,
+        connections: Connections,
+        events: Events[Message],
+        saved: Callable[[Key, Outcome, int], None],
+    ) -> None:
+        self._node, self._pool, self._copier, self._copies = node, pool, copier, copies
+        self._connections, self._events, self._saved = connections, events, saved
+        self._by_store: dict[Store, _Served] = {}
+        self._by_key: dict[Key, _Served] = {}
+        self._idle: OrderedDict[_Served, None] = OrderedDict()
+        self._closing: set[asyncio.Future[Any]] = set()
+        self.by_link: dict[int, _Served] = {}
+
+    def attach(self, key: Key, store: Store) -> str:
+        """Keep a store open until `detach`, and return the address by which the protocol knows it. Does not block."""
+        served = self._by_key[key] = self._by_store.get(store) or self._open(store)
+        served.users += 1
+        self._idle.pop(served, None)
+        return served.address
+
+    def expect(self, key: Key, snapshot: Snapshot) -> None:
+        """A transfer has its extent."""
+        if key.role is Role.RECEIVE and key in self._by_key:
+            self._by_key[key].loads.expect(key.id, snapshot)
+
+    def detach(self, key: Key, outcome: Outcome) -> None:
+        if (served := self._by_key.pop(key, None)) is None:
+            return
+        if key.role is Role.RECEIVE:
+            served.loads.forget(key.id, outcome)
+        served.users -= 1
+        if not served.users:
+            self._idle[served] = None
+            if len(self._idle) > MAX_IDLE_STORES:
+                self._close(self._idle.popitem(last=False)[0])
+
+    def send(self, link: int, messages: Sequence[Message]) -> None:
+        for message in messages:
+            self.by_link[link].loads.handle(message)
+
+    def save(self, request: SavePrefix) -> None:
+        self.by_link[request.link].saves.start(request)
+
+    def revoke(self, key: Key) -> None:
+        if key in self._by_key:
+            self._by_key[key].saves.revoke(key)
+
+    async def close(self) -> None:
+        self._idle.clear()
+        stores = list(self._by_store.values())
+        await asyncio.gather(*self._closing, *(part.close() for each in stores for part in (each.loads, each.saves)))
+        for table in self._by_store, self._by_key, self._idle, self.by_link:
+            table.clear()
+
+    def _open(self, store: Store) -> _Served:
+        context, address, taken = self._node.context, store.address, self._node.senders.by_address
+        address = next(name for n in range(len(taken) + 1) if (name := f"{address}#{n}" if n else address) not in taken)
+        link = self._node.add_store(address, store.spec)
+        loads = Loads(context, store.source(), store.address, partial(_reply, self._events, link))
+        saves = Saves(
+            context, self._pool, self._copier, self._copies, store.sink(self._pool), store.address, self._saved
+        )
+        self._connections.add(link, MappedConnection(address.partition(":")[0], loads.staging))
+        served = self._by_store[store] = self.by_link[link] = _Served(store, address, link, loads, saves)
+        return served
+
+    def _close(self, served: _Served) -> None:
+        del self._by_store[served.store], self.by_link[served.link]
+        self._node.remove_store(served.link)
+        closing: asyncio.Future[Any] = asyncio.gather(served.loads.close(), served.saves.close())
+        self._closing.add(closing)
+        closing.add_done_callback(self._closing.discard)
+
+
+def _reply(events: Events[Message], link: int, message: Message) -> None:
+    events.heard(link, [message])
+    events.idle()

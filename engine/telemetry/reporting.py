@@ -1,0 +1,91 @@
+"""What an engine tells of its transfers: counts, a log line for each failure, and a report to each observer."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Protocol, runtime_checkable
+
+from kvferry.engine.protocol.actions import Finish
+from kvferry.engine.protocol.messages import Key, Role
+from kvferry.engine.verdict import Reason, Verdict
+
+log = logging.getLogger("kvferry")
+
+_ROUTINE = Reason.CANCELLED, Reason.MISS
+
+
+@dataclass(frozen=True)
+class Report:
+    """One finished transfer on this rank. `phases` holds (state, start, end), in `time.monotonic()` seconds."""
+
+    role: str
+    id: str
+    peer: str
+    verdict: Verdict
+    size_bytes: int
+    phases: tuple[tuple[str, float, float], ...]
+
+
+@runtime_checkable
+class Observable(Protocol):
+    """An `Engine` or a `BlockingEngine`, as those who watch it see it."""
+
+    @property
+    def broken(self) -> bool: ...
+
+    @property
+    def closed(self) -> bool: ...
+
+    def stats(self) -> dict[str, Any]: ...
+
+    def observe(self, observer: Callable[[Report], None]) -> None: ...
+
+
+class Reporter:
+    def __init__(self) -> None:
+        self.observers: list[Callable[[Report], None]] = []
+        self._verdicts: dict[Role, Counter[str]] = {role: Counter() for role in Role}
+        self._repairs = dict.fromkeys(Role, 0)
+        self._tokens_admitted = self._tokens_refused = 0
+
+    def finished(self, key: Key, peer: str, verdict: Verdict, lacked: range, finish: Finish | None) -> None:
+        """`lacked` is the tokens that a receive set out to fetch. `finish` is None unless the protocol ended it."""
+        role, transfer_id = key
+        self._verdicts[role]["verified" if verdict.reason is None else verdict.reason.value] += 1
+        admitted = max(0, min(verdict.verified_tokens, lacked.stop) - lacked.start)
+        self._tokens_admitted += admitted
+        self._tokens_refused += len(lacked) - admitted
+        self._repairs[role] += verdict.repairs
+        if not verdict.verified:
+            level = logging.INFO if verdict.reason in _ROUTINE else logging.WARNING
+            if log.isEnabledFor(level):
+                story = _printable(f"{verdict}{peer and f' (peer {peer})'}")
+                log.log(level, "%s %r: %s", role.value, transfer_id, story)
+        if self.observers:
+            size_bytes, history = (0, []) if finish is None else (finish.size_bytes, finish.history)
+            phases = tuple((state.value, start, end) for (state, start), (_, end) in pairwise(history))
+            report = Report(role.value, transfer_id, peer, verdict, size_bytes, phases)
+            for observer in self.observers:
+                try:
+                    observer(report)
+                except Exception:
+                    log.exception("an observer failed")
+
+    def totals(self) -> dict[str, Any]:
+        """Safe from any thread."""
+        return {
+            "sends": dict(self._verdicts[Role.SEND]),
+            "receives": dict(self._verdicts[Role.RECEIVE]),
+            "verdict_repairs": {role.value: repairs for role, repairs in self._repairs.items()},
+            "tokens_admitted": self._tokens_admitted,
+            "tokens_refused": self._tokens_refused,
+        }
+
+
+def _printable(text: str) -> str:
+    """Some of the text is a peer's, and must not start a log line of its own."""
+    return text if text.isprintable() else "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
