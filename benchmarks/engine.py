@@ -20,10 +20,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.contenders.ferry import SPEC
-from benchmarks.processes import Line, lines, running
+from benchmarks.contenders.kvferry_engine import SPEC
 from benchmarks.report import machine
+from benchmarks.work import TIMEOUT_S
 from kvferry.engine import CacheSpec, Engine, Extent, Handle, KVPool, RankGroup, Shard
+from kvferry.engine.cli.processes import MessagePipe, WorkerSet, receive_all
 from kvferry.engine.layout.plan import plan as plan_routes
 
 SMALL = CacheSpec.attention("small", layers=2, kv_heads=2, head_dim=64, dtype=torch.bfloat16)
@@ -61,29 +62,31 @@ def own_bytes() -> int:
     return total
 
 
-async def prefill(line: Line, model: str, blocks: int, wrapped: bool) -> None:
+async def prefill(pipe: MessagePipe, model: str, blocks: int, wrapped: bool) -> None:
     """Offers whatever it is told to: lists of (id, tokens, first block)."""
+    torch.set_num_threads(1)
     pool = make_pool(model, blocks, wrapped, seed=1)
     before = own_bytes()
     async with Engine(pool) as engine:
-        line.send(engine.address)
-        while (order := await line.next()) is not None:
-            if order == "memory":
-                line.send(own_bytes() - before)
+        pipe.send(engine.address)
+        while True:
+            message = await pipe.receive_async()
+            if message == "memory":
+                pipe.send(own_bytes() - before)
                 continue
-            for transfer_id, tokens, first in order:
+            for transfer_id, tokens, first in message:
                 engine.send(transfer_id, extent(tokens, first))
 
 
-class Pair:
+class EnginePair:
     """A decode engine here, and a prefill engine in another process."""
 
-    def __init__(self, engine: Engine, line: Line, source: str) -> None:
-        self.engine, self.line, self._source = engine, line, source
+    def __init__(self, engine: Engine, pipe: MessagePipe, source: str) -> None:
+        self.engine, self.pipe, self._source = engine, pipe, source
         self._ids = map(str, itertools.count())
 
     def start(self, tokens: int, first: int = 0) -> Handle:
-        self.line.send([(transfer_id := next(self._ids), tokens, first)])
+        self.pipe.send([(transfer_id := next(self._ids), tokens, first)])
         return self.engine.receive(transfer_id, extent(tokens, first), source=self._source)
 
     async def time(self, tokens: int, first: int = 0) -> float:
@@ -94,13 +97,12 @@ class Pair:
 
 
 @contextlib.asynccontextmanager
-async def pair(pool: KVPool) -> AsyncIterator[Pair]:
-    line, far = lines()
-    with running(prefill, far, pool.spec.model, pool.num_blocks, pool.memory is None, fresh=True):
-        source = line.receive()
+async def pair(pool: KVPool) -> AsyncIterator[EnginePair]:
+    with WorkerSet(cleanup_s=0) as workers:
+        sender = workers.start(prefill, pool.spec.model, pool.num_blocks, pool.memory is None, name="prefill")
+        [source] = receive_all([sender], TIMEOUT_S)
         async with Engine(pool) as engine:
-            yield Pair(engine, line, source)
-        line.send(None)
+            yield EnginePair(engine, sender, source)
 
 
 async def rate() -> dict[str, Any]:
@@ -147,7 +149,7 @@ async def scale(wrapped: bool = False) -> dict[str, Any]:
         for tokens in times_s:
             timing, seen = asyncio.create_task(both.time(tokens)), []
             while not timing.done():
-                seen += [own_bytes() - before, both.line.swap("memory")]
+                seen += [own_bytes() - before, both.pipe.exchange("memory")]
                 await asyncio.sleep(0.005)
             peak[tokens] = max(seen) / MIB
         for run in range(5):
@@ -212,8 +214,9 @@ async def plan() -> dict[str, Any]:
 PARTS = {part.__name__: part for part in (rate, loop, scale, scale_wrapped, start, plan)}
 
 
-async def measure(name: str, out: Line) -> None:
-    out.send(await PARTS[name]())
+async def measure(parent: MessagePipe, name: str) -> None:
+    torch.set_num_threads(1)
+    parent.send(await PARTS[name]())
 
 
 def main() -> None:
@@ -224,9 +227,9 @@ def main() -> None:
         parser.error(f"no part is named {min(unknown)!r}")
     print("| | |\n|---|--:|")
     for name in names:
-        results, out = lines()
-        with running(measure, name, out, fresh=True):
-            for what, figure in results.receive().items():
+        with WorkerSet(cleanup_s=0) as workers:
+            [figures] = receive_all([workers.start(measure, name, name=name)], TIMEOUT_S)
+            for what, figure in figures.items():
                 print(f"| {what} | {figure} |", flush=True)
     print(f"\n{machine()}.")
 

@@ -30,7 +30,7 @@ MIB = 1 << 20
 
 
 @dataclass(frozen=True)
-class Case:
+class KernelCase:
     about: str
     lanes: int = 64
     heads: int = 8
@@ -46,13 +46,17 @@ class Case:
 
 
 CASES = {
-    "llama": Case("Llama-3-8B, 8 MiB calls"),
-    "one-block": Case("2 MiB calls", call_blocks=1),
-    "half-heads": Case("4 of 8 heads", heads=4, call_blocks=8),
-    "narrow": Case("128-byte heads", width=128, call_blocks=8),
-    "hnd": Case("HND pools", layout="HND"),
-    "mla": Case("one 1,152-byte head", lanes=61, heads=1, source_heads=1, width=1152, block_rows=64, call_blocks=2),
-    "state": Case("48 heads of 64 KiB", lanes=4, heads=48, source_heads=48, width=65536, block_rows=1, call_blocks=1),
+    "llama": KernelCase("Llama-3-8B, 8 MiB calls"),
+    "one-block": KernelCase("2 MiB calls", call_blocks=1),
+    "half-heads": KernelCase("4 of 8 heads", heads=4, call_blocks=8),
+    "narrow": KernelCase("128-byte heads", width=128, call_blocks=8),
+    "hnd": KernelCase("HND pools", layout="HND"),
+    "mla": KernelCase(
+        "one 1,152-byte head", lanes=61, heads=1, source_heads=1, width=1152, block_rows=64, call_blocks=2
+    ),
+    "state": KernelCase(
+        "48 heads of 64 KiB", lanes=4, heads=48, source_heads=48, width=65536, block_rows=1, call_blocks=1
+    ),
 }
 
 
@@ -70,10 +74,10 @@ def allocate(size_bytes: int, device: torch.device) -> torch.Tensor:
     return data
 
 
-class Pool:
+class ShuffledPool:
     """A view [lane, block, row, head, word] of some memory, its table, and a shuffled half of its blocks."""
 
-    def __init__(self, memory: torch.Tensor, case: Case, heads: int, moved_blocks: int) -> None:
+    def __init__(self, memory: torch.Tensor, case: KernelCase, heads: int, moved_blocks: int) -> None:
         words, blocks = case.width // 8, 2 * moved_blocks
         inner = (case.block_rows, heads) if case.layout == "NHD" else (heads, case.block_rows)
         view = memory.view(torch.int64)[: case.lanes * blocks * case.block_rows * heads * words]
@@ -90,15 +94,15 @@ class Pool:
         self.indices = ids.to(memory.device).split(case.call_blocks)
 
 
-class Work:
+class KernelWork:
     """One case, and the ways to do it. Each yields after a call, where an engine would wait for the device."""
 
-    def __init__(self, case: Case, memory: list[torch.Tensor], moved_bytes: int) -> None:
+    def __init__(self, case: KernelCase, memory: list[torch.Tensor], moved_bytes: int) -> None:
         blocks = max(1, moved_bytes * case.heads // case.source_heads // case.block_bytes)
         self.size_bytes = blocks * case.block_bytes
         self.memory = memory
-        self.source = Pool(memory[0], case, case.source_heads, blocks)
-        self.target = Pool(memory[1], case, case.heads, blocks)
+        self.source = ShuffledPool(memory[0], case, case.source_heads, blocks)
+        self.target = ShuffledPool(memory[1], case, case.heads, blocks)
         step, stop = case.call_blocks * case.block_rows, blocks * case.block_rows
         self.rows = [Rows(start, min(start + step, stop), case.block_rows) for start in range(0, stop, step)]
         ring = allocate(case.call_blocks * case.block_bytes, memory[0].device)
@@ -137,7 +141,7 @@ class Work:
             raise SystemExit(f"{kernels.name} gave digests that disagree")
 
 
-def measure(work: Work, backends: list[Kernels], rounds: int, wait: Callable[[], None]) -> dict[str, list[float]]:
+def measure(work: KernelWork, backends: list[Kernels], rounds: int, wait: Callable[[], None]) -> dict[str, list[float]]:
     """GB/s in each round, by contender."""
     contenders: dict[str, Callable[[], Iterator[object]]] = {"memcpy": work.memcpy, "torch": work.torch_indexing}
     for kernels in backends:
@@ -187,7 +191,8 @@ def main() -> None:
     wait = torch.cuda.current_stream(args.device).synchronize if args.device.type == "cuda" else lambda: None
     memory = [allocate(2 * max(args.mib, 12) * MIB, args.device) for _ in range(2)]  # 12 MiB is the largest block
     results = {
-        name: measure(Work(CASES[name], memory, args.mib * MIB), backends, args.rounds, wait) for name in args.cases
+        name: measure(KernelWork(CASES[name], memory, args.mib * MIB), backends, args.rounds, wait)
+        for name in args.cases
     }
 
     if args.json:

@@ -10,7 +10,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from benchmarks.contenders.roster import BASELINE
+from benchmarks.contenders.setups import BASELINE
 
 _MARKER = "<!-- benchmarks.transfer -->"
 _TITLES = {"A": "A: 4,096 tokens, 512 MiB", "B": "B: 16 tokens, 2 MiB", "C": "C: 1,024 tokens, half the heads"}

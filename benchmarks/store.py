@@ -27,7 +27,7 @@ from pathlib import Path
 import torch
 import uvloop
 
-from benchmarks.contenders.ferry import SPEC
+from benchmarks.contenders.kvferry_engine import SPEC
 from benchmarks.report import machine
 from benchmarks.work import BLOCK_TOKENS
 from kvferry.engine import CacheSpec, DiskStore, Engine, Extent, KVPool, RankGroup, Shard, Verdict
@@ -73,7 +73,7 @@ def read_all(files: list[Path], target: memoryview, *, reuse: bool) -> None:
         offset += 0 if reuse else count
 
 
-def forget(files: list[Path]) -> None:
+def drop_from_page_cache(files: list[Path]) -> None:
     """Drop these files from the page cache."""
     for path in files:
         with path.open("rb") as stream:
@@ -111,7 +111,7 @@ async def against_reading(folder: Path, mib: int, rounds: int, *, cold: bool) ->
         await save_in_halves(source, saved, halves)
         files = sorted(whole.path.rglob("*.safetensors"))
         everything = sorted(folder.rglob("*.safetensors"))
-        forget(everything)  # so that no round runs beside their write-back
+        drop_from_page_cache(everything)  # so that no round runs beside their write-back
         memory = memoryview(bytearray(sum(path.stat().st_size for path in files)))
         loads = {
             "verified load": (reader, whole),
@@ -120,11 +120,11 @@ async def against_reading(folder: Path, mib: int, rounds: int, *, cold: bool) ->
         }
         for turn in progress(range(rounds + 1)):
             for name, reuse in zip(READS, (True, False), strict=True):
-                forget(files if cold else [])
+                drop_from_page_cache(files if cold else [])
                 with watch(name):
                     read_all(files, memory, reuse=reuse)
             for name, (engine, store) in loads.items():
-                forget(everything if cold else [])
+                drop_from_page_cache(everything if cold else [])
                 extent = shuffled(target, tokens)
                 with watch(name):
                     require(await engine.receive(next(_ids), extent, source=store), len(tokens))

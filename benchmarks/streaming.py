@@ -11,18 +11,19 @@ from __future__ import annotations
 
 import argparse
 import asyncio
-import contextlib
 import itertools
 import statistics
 import time
 
 import numpy as np
+import torch
 
-from benchmarks.contenders.ferry import SPEC
-from benchmarks.processes import Line, isolate, lines, running
+from benchmarks.contenders.kvferry_engine import PRELOAD, SPEC
+from benchmarks.network import isolate
 from benchmarks.report import machine
-from benchmarks.work import BLOCK_TOKENS, BLOCKS, CASES, HEADS, Contents, empty_layers
+from benchmarks.work import BLOCK_TOKENS, BLOCKS, CASES, HEADS, TIMEOUT_S, PoolContents, empty_layers
 from kvferry.engine import Engine, Extent, KVPool
+from kvferry.engine.cli.processes import MessagePipe, WorkerSet, receive_all
 
 PATHS = {"shm": ("shm", False), "shm-wrapped": ("shm", True), "tcp": ("tcp", False)}  # the transport; host tensors?
 
@@ -39,30 +40,33 @@ def make_engine(path: str, seed: int) -> Engine:
         pool = KVPool.wrap(SPEC, {buffer.name: half for buffer, half in zip(SPEC.buffers, halves, strict=True)})
     else:
         pool = KVPool.allocate(SPEC, BLOCKS, BLOCK_TOKENS)
-    Contents(seed).fill(list(pool.views.values()))
+    PoolContents(seed).fill(list(pool.views.values()))
     return Engine(pool, transport=transport)
 
 
-async def prefill(path: str, line: Line) -> None:
+async def prefill(parent: MessagePipe, path: str, pipe: MessagePipe) -> None:
+    torch.set_num_threads(1)
     async with make_engine(path, _SENDER_SEED) as engine:
-        line.send(engine.address)
-        while order := await line.next():
-            id, blocks, chunks, chunk_s = order
+        pipe.send(engine.address)
+        while message := await pipe.receive_async():
+            id, blocks, chunks, chunk_s = message
             sending = engine.send(id, Extent(_TOKENS, blocks, salt=b""), ready=0)
             for chunk in range(1, chunks + 1):
                 await asyncio.sleep(chunk_s)
                 sending.advance(len(_TOKENS) * chunk // chunks, meta=time.monotonic())
             await sending
+    parent.send()
 
 
-async def decode(path: str, line: Line, out: Line, runs: int, chunks: int) -> None:
-    sent = Contents(_SENDER_SEED)
+async def decode(parent: MessagePipe, path: str, pipe: MessagePipe, runs: int, chunks: int) -> None:
+    torch.set_num_threads(1)
+    sent = PoolContents(_SENDER_SEED)
     async with make_engine(path, _RECEIVER_SEED) as engine:
-        source, ids = line.receive(), map(str, itertools.count())
+        source, ids = pipe.receive(), map(str, itertools.count())
 
         async def wait_s(sent_blocks: np.ndarray, blocks: np.ndarray, chunks: int = 1, chunk_s: float = 0.01) -> float:
             receiving = engine.receive(next(ids), Extent(_TOKENS, blocks, salt=b""), source=source)
-            line.send([receiving.id, sent_blocks.tolist(), chunks, chunk_s])
+            pipe.send([receiving.id, sent_blocks.tolist(), chunks, chunk_s])
             verdict = await receiving
             waited_s = time.monotonic() - verdict.meta
             if not verdict.verified or verdict.repairs:
@@ -77,14 +81,19 @@ async def decode(path: str, line: Line, out: Line, runs: int, chunks: int) -> No
             whole_s = await wait_s(*_CASE.blocks(2 * run))
             chunk_s = _PREFILL_OVER_TRANSFER * whole_s / chunks
             timings.append((whole_s, chunk_s, await wait_s(*_CASE.blocks(2 * run + 1), chunks, chunk_s)))
-        line.send(None)
-    out.send(timings)
+        pipe.send(None)
+    parent.send(timings)
 
 
 def measure(path: str, runs: int, chunks: int) -> str:
-    (one, other), (results, out) = lines(), lines()
-    with running(prefill, path, one), running(decode, path, other, out, runs, chunks), contextlib.closing(results):
-        whole_s, chunk_s, streamed_s = zip(*results.receive(), strict=True)
+    one, other = MessagePipe.pair()
+    with WorkerSet(preload=PRELOAD, cleanup_s=0) as workers:
+        sender = workers.start(prefill, path, one, name="prefill")
+        receiver = workers.start(decode, path, other, runs, chunks, name="decode")
+        one.close()
+        other.close()
+        _, timings = receive_all([sender, receiver], TIMEOUT_S)
+    whole_s, chunk_s, streamed_s = zip(*timings, strict=True)
     ratio = statistics.median(streamed_s) / statistics.median(whole_s)
     return (
         f"| {path} | {1e3 * statistics.median(chunk_s):.0f} | {spread(whole_s)} | {spread(streamed_s)} | {ratio:.2f} |"

@@ -9,7 +9,6 @@ written. For kvferry that is the group's verdict. Every run's bytes are checked 
 from __future__ import annotations
 
 import argparse
-import contextlib
 import os
 import sys
 import tempfile
@@ -17,65 +16,76 @@ import time
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from benchmarks import report
-from benchmarks.contenders.roster import ENVIRONMENT, ROSTER
-from benchmarks.processes import Line, isolate, lines, running
+from benchmarks.contenders.kvferry_engine import PRELOAD
+from benchmarks.contenders.setups import ENVIRONMENT, SETUPS
+from benchmarks.network import isolate
 from benchmarks.report import Sample
-from benchmarks.work import CASES, Contents
+from benchmarks.work import CASES, TIMEOUT_S, PoolContents
+from kvferry.engine.cli.processes import MessagePipe, WorkerSet, receive_all
 
 _WARM_UP_RUNS = 2
 _SENDER_SEED, _RECEIVER_SEED = 1, 2
 
 
-async def take_part(name: str, case_name: str, process: int, peers: list[Line], out: Line | None, scratch: str) -> None:
-    entry, case = ROSTER[name], CASES[case_name]
-    os.environ.update(ENVIRONMENT | entry.environment)
-    contender = entry.kind(case, process, peers, scratch, **entry.cases[case_name])
-    buffers, sent = contender.allocate(), Contents(_SENDER_SEED)
-    (sent if contender.sends else Contents(_RECEIVER_SEED, case.heads)).fill(buffers)
+async def run_contender(
+    parent: MessagePipe, name: str, case_name: str, process: int, peers: list[MessagePipe], scratch: str
+) -> None:
+    """One process's part in a round. It sends the parent its timings, of which only process 0 has any."""
+    torch.set_num_threads(1)
+    setup, case = SETUPS[name], CASES[case_name]
+    os.environ.update(ENVIRONMENT | setup.environment)
+    contender = setup.kind(case, process, peers, scratch, **setup.cases[case_name])
+    buffers, sent = contender.allocate(), PoolContents(_SENDER_SEED)
+    (sent if contender.sends else PoolContents(_RECEIVER_SEED, case.heads)).fill(buffers)
     await contender.connect()
     timings = []
     for run in range(_WARM_UP_RUNS + case.runs):
         source, target = case.blocks(run)
         if process == 0:
-            for line in peers:
-                line.receive()  # it is ready
+            for pipe in peers:
+                pipe.receive()  # it is ready
             cpu_s, start_s = time.process_time(), time.perf_counter()
-            for line in peers:
-                line.send()
+            for pipe in peers:
+                pipe.send()
             await contender.move(source, target)
             wall_s, cpu_s = time.perf_counter() - start_s, time.process_time() - cpu_s
-            for line in peers:
-                line.send()
-            cpu_s += await contender.next_order() + sum(line.receive() for line in peers[1:])
+            for pipe in peers:
+                pipe.send()
+            cpu_s += await contender.next_message() + sum(pipe.receive() for pipe in peers[1:])
             timings.append((wall_s, cpu_s))
         else:
             peers[0].send()
-            await contender.next_order()
+            await contender.next_message()
             cpu_s = time.process_time()
             await contender.move(source, target)
-            await contender.next_order()
+            await contender.next_message()
             peers[0].send(time.process_time() - cpu_s)
         if not contender.sends:
             sent.check(buffers, source, target, contender.rank * case.heads)
-    for line in peers:
-        line.swap()  # nobody leaves while another is at work
+    for pipe in peers:
+        pipe.exchange()  # nobody leaves while another is at work
     await contender.close()
-    if out is not None:
-        out.send(timings[_WARM_UP_RUNS:])
+    parent.send(timings[_WARM_UP_RUNS:])
 
 
 def time_contender(name: str, case_name: str) -> list[Sample]:
     case = CASES[case_name]
-    receivers = ROSTER[name].kind.receivers(case)
-    results, out = lines()
-    hub, spokes = zip(*(lines() for _ in range(receivers)), strict=True)
-    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
-        stack.enter_context(running(take_part, name, case_name, 0, list(hub), out, scratch))
-        for process, line in enumerate(spokes, start=1):
-            stack.enter_context(running(take_part, name, case_name, process, [line], None, scratch))
-        return [Sample(receivers * case.receiver_bytes, *timing) for timing in results.receive()]
+    receivers = SETUPS[name].kind.receivers(case)
+    first_ends, other_ends = zip(*(MessagePipe.pair() for _ in range(receivers)), strict=True)
+    # A contender that polls never yields to its loop, so it can't be interrupted, only killed.
+    with tempfile.TemporaryDirectory() as scratch, WorkerSet(preload=PRELOAD, cleanup_s=0) as workers:
+        started = []
+        for process, peers in enumerate([list(first_ends), *([end] for end in other_ends)]):
+            started.append(
+                workers.start(run_contender, name, case_name, process, peers, scratch, name=f"{name} {process}")
+            )
+            for pipe in peers:
+                pipe.close()
+        timings, *_ = receive_all(started, TIMEOUT_S)
+    return [Sample(receivers * case.receiver_bytes, *timing) for timing in timings]
 
 
 def time_memcpy(case_name: str) -> list[Sample]:
@@ -93,7 +103,7 @@ def time_memcpy(case_name: str) -> list[Sample]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cases", default="ABC")
-    parser.add_argument("--only", nargs="+", choices=[*ROSTER, "memcpy"], default=[*ROSTER, "memcpy"], metavar="NAME")
+    parser.add_argument("--only", nargs="+", choices=[*SETUPS, "memcpy"], default=[*SETUPS, "memcpy"], metavar="NAME")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="also draw the results; needs matplotlib")
     parser.add_argument(
@@ -104,14 +114,14 @@ def main() -> None:
         parser.error(f"--cases takes letters from {''.join(CASES)}")
     isolated, names = isolate(), []
     for name in options.only:
-        if name in ROSTER and (obstacle := ROSTER[name].obstacle(isolated=isolated)):
-            print(f"skipping {name}: {obstacle}", file=sys.stderr)
+        if name in SETUPS and (reason := SETUPS[name].skip_reason(isolated=isolated)):
+            print(f"skipping {name}: {reason}", file=sys.stderr)
         else:
             names.append(name)
     results: report.Results = {case: {} for case in options.cases}
     for case in options.cases:
         for number in range(options.rounds):
-            for name in (name for name in names if name == "memcpy" or case in ROSTER[name].cases):
+            for name in (name for name in names if name == "memcpy" or case in SETUPS[name].cases):
                 samples = time_memcpy(case) if name == "memcpy" else time_contender(name, case)
                 results[case].setdefault(name, []).extend(samples)
                 print(f"{case}, round {number + 1}, {name}: {report.speed(samples):.2f} GB/s", file=sys.stderr)

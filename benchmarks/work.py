@@ -11,9 +11,12 @@ LAYERS, HEADS, HEAD_DIM = 32, 8, 128
 BLOCKS, BLOCK_TOKENS = 512, 16
 HEAD_BYTES = HEAD_DIM * 2
 
+TIMEOUT_S = 120
+"""How long a benchmark waits for its processes."""
+
 
 @dataclass(frozen=True)
-class Case:
+class TransferCase:
     tokens: int
     heads: int  # of each receiver
     runs: int  # timed, in each round
@@ -29,7 +32,7 @@ class Case:
         return source, target
 
 
-CASES = {"A": Case(4096, 8, runs=3), "B": Case(16, 8, runs=40), "C": Case(1024, 4, runs=7)}
+CASES = {"A": TransferCase(4096, 8, runs=3), "B": TransferCase(16, 8, runs=40), "C": TransferCase(1024, 4, runs=7)}
 
 
 def empty_layers(heads: int) -> list[torch.Tensor]:
@@ -37,7 +40,7 @@ def empty_layers(heads: int) -> list[torch.Tensor]:
     return [torch.empty(2, BLOCKS, BLOCK_TOKENS, heads, HEAD_DIM, dtype=torch.bfloat16) for _ in range(LAYERS)]
 
 
-class Contents:
+class PoolContents:
     """Random bytes for a pool: one random buffer, to which each of the 64 adds a random number of its own."""
 
     def __init__(self, seed: int, heads: int = HEADS) -> None:

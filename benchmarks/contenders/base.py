@@ -1,4 +1,4 @@
-"""What the harness asks of a contender. Process 0 is the receiver that holds the clock, and process 1 the sender."""
+"""The interface of a contender. Process 0 is the receiver that holds the clock, and process 1 the sender."""
 
 from __future__ import annotations
 
@@ -7,25 +7,27 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.processes import Line
-from benchmarks.work import BLOCKS, HEADS, Case, empty_layers
+from benchmarks.work import BLOCKS, HEADS, TransferCase, empty_layers
+from kvferry.engine.cli.processes import MessagePipe
 
 
 class Contender:
-    """One process's part. Process 0 has a line to each of the others, and they have one to it."""
+    """One process's part. Process 0 has a pipe to each of the others, and they have one to it."""
 
-    def __init__(self, case: Case, process: int, lines: list[Line], scratch: str, **settings: Any) -> None:
+    def __init__(
+        self, case: TransferCase, process: int, pipes: list[MessagePipe], scratch: str, **settings: Any
+    ) -> None:
         self.case = case
         self.sends = process == 1
         self.rank = max(0, process - 1)  # of a receiver
         self.heads = HEADS if self.sends else case.heads
-        self.lines = lines
-        self.line = lines[0]
+        self.pipes = pipes
+        self.pipe = pipes[0]
         self.scratch = scratch
         self.settings = settings
 
     @staticmethod
-    def receivers(case: Case) -> int:
+    def receivers(case: TransferCase) -> int:
         return 1
 
     def allocate(self) -> list[torch.Tensor]:
@@ -36,9 +38,9 @@ class Contender:
     async def connect(self) -> None:
         raise NotImplementedError
 
-    async def next_order(self) -> Any:
-        """Wait for process 0's next word, in whatever way keeps this engine making progress."""
-        return self.line.receive()
+    async def next_message(self) -> Any:
+        """Wait for process 0's next message, in whatever way keeps this engine making progress."""
+        return self.pipe.receive()
 
     async def move(self, source: np.ndarray, target: np.ndarray) -> None:
         """This process's part of one transfer. A receiver returns once it knows that its pages are written."""

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.contenders.base import Contender, Packer, layer_pages
-from benchmarks.processes import WAIT_S
-from benchmarks.work import BLOCK_TOKENS, BLOCKS, HEAD_BYTES, HEADS, LAYERS
+from benchmarks.work import BLOCK_TOKENS, BLOCKS, HEAD_BYTES, HEADS, LAYERS, TIMEOUT_S
 
 
 def nixl_module() -> str | None:
@@ -22,7 +21,7 @@ class OneSided(Contender):
     """Each side numbers its pieces. Settings: `write` (else read), and `pack` to gather a head slice before writing."""
 
     def register(self) -> list[Any]:
-        """Swap descriptions of the two sides' pieces, and return the tensors that they lie in."""
+        """Exchange descriptions of the two sides' pieces, and return the tensors that they lie in."""
         self.writes, self.packs = self.settings.get("write", False), self.settings.get("pack", False)
         self.initiates = self.sends == self.writes
         # Unpacked, a slice of the heads is contiguous for one token only.
@@ -33,8 +32,8 @@ class OneSided(Contender):
             self.packer = Packer(self.layers, self.case.heads)
             self.dense = self.packer.empty(LAYERS, self.case.tokens // BLOCK_TOKENS)
             tensors, count = [self.dense], self.dense.nbytes // self.piece_bytes
-        self.near = {"starts": [t.data_ptr() for t in tensors], "stride": tensors[0].nbytes // count, "count": count}
-        self.far = self.line.swap(self.near)
+        self.local = {"starts": [t.data_ptr() for t in tensors], "stride": tensors[0].nbytes // count, "count": count}
+        self.remote = self.pipe.exchange(self.local)
         return tensors
 
     def pieces(self, source: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -60,26 +59,30 @@ class Nixl(OneSided):
         self.agent = nixl.nixl_agent("prefill" if self.sends else "decode", config)
         self.agent.create_backend("UCX", {})
         self.agent.register_memory(self.register())
-        peer = self.agent.add_remote_agent(self.line.swap(self.agent.get_agent_metadata()))
+        metadata = self.pipe.exchange(self.agent.get_agent_metadata().hex())
+        peer = self.agent.add_remote_agent(bytes.fromhex(metadata))
         if self.initiates:
-            self.near_list, self.far_list = self._prepare("NIXL_INIT_AGENT", self.near), self._prepare(peer, self.far)
+            self.local_list = self._prepare("NIXL_INIT_AGENT", self.local)
+            self.remote_list = self._prepare(peer, self.remote)
 
     def _prepare(self, agent: Any, side: dict[str, Any]) -> Any:
         runs = [(start, self.piece_bytes, 0, side["stride"], side["count"]) for start in side["starts"]]
         return self.agent.prep_xfer_dlist(agent, np.array(runs, dtype=np.uint64), "DRAM")
 
-    async def next_order(self) -> Any:
-        while self.polls and not self.initiates and not self.line.waiting():
+    async def next_message(self) -> Any:
+        while self.polls and not self.initiates and not self.pipe.readable():
             for _ in range(100):
                 self.agent.get_new_notifs()
-        return self.line.receive()
+        return self.pipe.receive()
 
     async def move(self, source: np.ndarray, target: np.ndarray) -> None:
-        deadline = time.monotonic() + WAIT_S
+        deadline = time.monotonic() + TIMEOUT_S
         if self.initiates:
-            near, far = self.pieces(source, target)
+            local, remote = self.pieces(source, target)
             operation = "WRITE" if self.writes else "READ"
-            handle = self.agent.make_prepped_xfer(operation, self.near_list, near, self.far_list, far, b"landed")
+            handle = self.agent.make_prepped_xfer(
+                operation, self.local_list, local, self.remote_list, remote, b"landed"
+            )
             state = self.agent.transfer(handle)
             while state == "PROC" and time.monotonic() < deadline:
                 state = self.agent.check_xfer_state(handle)
@@ -100,21 +103,21 @@ class Mooncake(OneSided):
         _succeed(self.engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", ""))
         for tensor in self.register():
             _succeed(self.engine.register_memory(tensor.data_ptr(), tensor.nbytes))
-        self.peer = self.line.swap(f"127.0.0.1:{self.engine.get_rpc_port()}")
+        self.peer = self.pipe.exchange(f"127.0.0.1:{self.engine.get_rpc_port()}")
 
     async def move(self, source: np.ndarray, target: np.ndarray) -> None:
         if not self.initiates:
             if self.writes:
-                self.line.receive()
+                self.pipe.receive()
             return
-        near, far = map(_addresses, (self.near, self.far), self.pieces(source, target))
+        local, remote = map(_addresses, (self.local, self.remote), self.pieces(source, target))
         call = self.engine.batch_transfer_sync_write if self.writes else self.engine.batch_transfer_sync_read
-        batch = self.settings.get("batch", len(near))
-        for start in range(0, len(near), batch):
+        batch = self.settings.get("batch", len(local))
+        for start in range(0, len(local), batch):
             part = slice(start, start + batch)
-            _succeed(call(self.peer, near[part], far[part], [self.piece_bytes] * len(near[part])))
+            _succeed(call(self.peer, local[part], remote[part], [self.piece_bytes] * len(local[part])))
         if self.writes:
-            self.line.send()
+            self.pipe.send()
 
 
 def _addresses(side: dict[str, Any], pieces: np.ndarray) -> list[int]:

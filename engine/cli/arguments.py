@@ -9,14 +9,12 @@ from collections.abc import Callable
 from fractions import Fraction
 from itertools import accumulate
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
 from kvferry.engine.cli.errors import UsageError
 
 if TYPE_CHECKING:
-    from kvferry.engine.layout.shard import Shard
-
-Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+    from kvferry.engine import Shard
 
 T = TypeVar("T")
 
@@ -24,6 +22,12 @@ MAX_RANKS = 1024
 MAX_COUNT = 1 << 40
 
 _NUMBER = r"(\d+(?:_\d+)*(?:\.\d*)?|\.\d+)\s*"
+
+
+class Subparsers(Protocol):
+    """What `ArgumentParser.add_subparsers` returns. argparse has no public name for it."""
+
+    def add_parser(self, name: str, *, help: str, description: str, epilog: str) -> argparse.ArgumentParser: ...
 
 
 def size(text: str) -> int:
@@ -87,7 +91,7 @@ class Parallel(NamedTuple):
 
     def shards(self, layers: int) -> list[Shard]:
         """A shard for each rank, stage by stage. The first stages take the layers that are left over."""
-        from kvferry.engine.layout.shard import Shard
+        from kvferry.engine import Shard
 
         if self.pp > layers:
             raise UsageError(f"pp={self.pp} is more stages than the cache's {layers} layers")

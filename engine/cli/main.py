@@ -7,7 +7,7 @@ import os
 import pkgutil
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import NoReturn
 
@@ -17,8 +17,13 @@ from kvferry.engine.cli.errors import CommandError
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command. The status is 0, 1 for a failure, 2 for a mistake in its use, or 130 after Ctrl-C."""
+    return exit_status(lambda: _run(argv))
+
+
+def exit_status(run: Callable[[], int]) -> int:
+    """Call `run`. If it fails or is interrupted, say so in one line on stderr, and return the status for that."""
     try:
-        status = _run(argv)
+        status = run()
         sys.stdout.flush()
     except KeyboardInterrupt:
         print("kvferry: interrupted", file=sys.stderr)

@@ -7,23 +7,28 @@ from pathlib import Path
 from kvferry.engine.cli.errors import UsageError
 
 
-def obey(link, cleaned):
+def obey(pipe, cleaned):
     try:
         while True:
-            act(link, link.receive())
+            act(pipe, pipe.receive())
     finally:
         Path(cleaned).touch()
 
 
-async def obey_on_a_loop(link, cleaned):
+async def obey_on_a_loop(pipe, cleaned):
     try:
         while True:
-            act(link, await link.next())
+            act(pipe, await pipe.receive_async())
     finally:
         Path(cleaned).touch()
 
 
-def act(link, message):
+def relay(pipe, peer):
+    while True:
+        pipe.send(peer.exchange(pipe.receive()))
+
+
+def act(pipe, message):
     print("chatter")
     if message == "refuse":
         raise UsageError("not like that")
@@ -31,6 +36,6 @@ def act(link, message):
         raise KeyError("a bug")
     if message == "die":
         os._exit(3)
-    link.send(message)
+    pipe.send(message)
     if message == "work":
         time.sleep(60)

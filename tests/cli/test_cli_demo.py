@@ -1,28 +1,20 @@
-"""The demo: once with its real model and processes, and otherwise with a tiny model and threads."""
+"""The demo: with its real model and new interpreters, and otherwise with a tiny model and forked processes."""
 
-import asyncio
 import functools
 import json
-import multiprocessing
 import re
 import shutil
 import subprocess
 import sys
-import threading
-from contextlib import suppress
 
 import pytest
+import seam
 import tokenizers
 import torch
 import transformers
 
-from kvferry.engine.cli.commands import demo
-from kvferry.engine.cli.demo import conductor, model
-from kvferry.engine.cli.demo.model import SingleProcess
-from kvferry.engine.cli.demo.script import script
-from kvferry.engine.cli.errors import CommandError
+from kvferry.engine.cli.demo.inputs import make_requests
 from kvferry.engine.cli.main import main
-from kvferry.engine.cli.worker import Link
 from kvferry.transport.faults import KINDS
 
 BYTES_PER_TOKEN = 2 * 2 * 2 * 8 * 4
@@ -46,42 +38,9 @@ def folder(tmp_path_factory):
     return str(path)
 
 
-class ThreadWorker(Link):
-    """A worker in a thread, which spares a test the seconds that a new process takes to import torch."""
-
-    def __init__(self, target, *args, name):
-        ours, theirs = multiprocessing.Pipe()
-        super().__init__(ours)
-        self.process = multiprocessing.current_process()
-
-        def run():
-            with theirs, suppress(EOFError):
-                try:
-                    asyncio.run(target(Link(theirs), *args))
-                except CommandError as error:
-                    Link(theirs)._post(error=str(error), status=error.status)
-
-        self.thread = threading.Thread(target=run, name=name)
-
-    def __enter__(self):
-        self.thread.start()
-        return self
-
-    def __exit__(self, *_):
-        self._connection.close()
-        self.thread.join()
-
-
 @pytest.fixture
-def threads(monkeypatch):
-    lock, load_model = threading.Lock(), model.load_model
-
-    def one_at_a_time(*args, **options):  # loading changes torch's global state
-        with lock:
-            return load_model(*args, **options)
-
-    monkeypatch.setattr(model, "load_model", one_at_a_time)
-    monkeypatch.setattr(conductor, "Worker", ThreadWorker)
+def forks(monkeypatch):
+    seam.fork_workers(monkeypatch)
 
 
 @pytest.fixture(scope="module")
@@ -119,7 +78,7 @@ def test_the_real_model_answers_through_a_fault(real_demo):
 @pytest.mark.model
 def test_a_second_run_of_the_real_model_starts_from_the_disk(real_demo):
     cold = real_demo("--fault=flip_bit")["requests"][0]
-    (warm,) = real_demo("--prompt", script(None, faulty=False)[0].prompt)["requests"]
+    (warm,) = real_demo("--prompt", make_requests(None, faulty=False)[0].prompt)["requests"]
     length = cold["prompt_tokens"]
     assert (cold["disk"]["computed_tokens"], cold["disk"]["saved_bytes"]) == (length, length // 16 * 16 * 46_080)
     assert (warm["disk"]["computed_tokens"], warm["disk"]["saved_bytes"]) == (length % 16, 0)
@@ -129,7 +88,7 @@ def test_a_second_run_of_the_real_model_starts_from_the_disk(real_demo):
 
 
 @pytest.mark.parametrize("kind", [None, *KINDS])
-def test_every_kind_of_fault_shows(kind, folder, threads, capsys):
+def test_every_kind_of_fault_shows(kind, folder, forks, capsys):
     assert main(["demo", "--model", folder, "--max-new-tokens=4", "--json", *["--fault", kind] * bool(kind)]) == 0
     requests = json.loads(capsys.readouterr().out)["requests"]
     assert all(request["matches_single_process"] for request in requests)
@@ -141,15 +100,8 @@ def test_every_kind_of_fault_shows(kind, folder, threads, capsys):
     assert requests[3]["verified"]
 
 
-def test_the_text_tells_of_repair_and_recompute_and_a_mismatch_fails(folder, threads, capfd, monkeypatch):
-    honest = SingleProcess.answer
-    calls = []
-
-    def answer(*args):
-        calls.append(args)
-        return honest(*args) + [0] * (len(calls) == 4)
-
-    monkeypatch.setattr(SingleProcess, "answer", answer)
+def test_the_text_tells_of_repair_and_recompute_and_a_mismatch_fails(folder, forks, capfd, monkeypatch):
+    seam.change_reference_answer(monkeypatch, number=4)
     assert main(["demo", "--model", folder, "--fault", "skip", "--transport", "tcp", "--max-new-tokens", "6"]) == 1
     out, err = capfd.readouterr()
     opening, clean, repaired, recomputed, wrong, closing = out.split("\n\n")
@@ -164,7 +116,7 @@ def test_the_text_tells_of_repair_and_recompute_and_a_mismatch_fails(folder, thr
     assert "requests [4] differ" in err
 
 
-def test_the_text_tells_what_the_disk_gave_and_damage_costs_only_a_recompute(folder, threads, tmp_path, capsys):
+def test_the_text_tells_what_the_disk_gave_and_damage_costs_only_a_recompute(folder, forks, tmp_path, capsys):
     def run(*options):
         prompt = ["--prompt", "a ferry " * 8 + "sails", "--max-new-tokens=4"]
         assert main(["demo", "--model", folder, "--store", str(tmp_path), *prompt, *options]) == 0
@@ -177,7 +129,7 @@ def test_the_text_tells_what_the_disk_gave_and_damage_costs_only_a_recompute(fol
     assert re.search(r"loaded 32 tokens .* computed 37; saved 4.0 KiB", run())
 
 
-def test_other_weights_under_the_same_name_do_not_get_the_stored_kv(folder, threads, tmp_path, capsys):
+def test_other_weights_under_the_same_name_do_not_get_the_stored_kv(folder, forks, tmp_path, capsys):
     copy, loaded = shutil.copytree(folder, tmp_path / "model"), []
     for tuned in False, False, True:
         if tuned:
@@ -190,7 +142,7 @@ def test_other_weights_under_the_same_name_do_not_get_the_stored_kv(folder, thre
     assert loaded == [0, 32, 0]
 
 
-def test_recurrent_state_is_saved_before_the_last_token(folder, threads, tmp_path, capsys):
+def test_recurrent_state_is_saved_before_the_last_token(folder, forks, tmp_path, capsys):
     torch.manual_seed(0)
     config = transformers.Mamba2Config(
         vocab_size=256, hidden_size=16, num_hidden_layers=2, num_heads=4, head_dim=8, state_size=4, n_groups=1
@@ -219,11 +171,11 @@ def one_line(capfd, *options):
 
 
 def test_a_missing_extra_gets_a_remedy(capfd, monkeypatch):
-    monkeypatch.setattr(demo, "find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "transformers", None)
     assert "pip install 'transformers" in one_line(capfd)
 
 
-def test_mistakes_get_a_remedy(folder, threads, tmp_path, capfd):
+def test_mistakes_get_a_remedy(folder, forks, tmp_path, capfd):
     assert "flip_bit" in one_line(capfd, "--fault", "gremlins")
     assert "there is no folder" in one_line(capfd, "--model", str(tmp_path / "absent"))
     assert "config, weights and tokenizer" in one_line(capfd, "--model", str(tmp_path))

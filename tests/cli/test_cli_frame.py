@@ -10,12 +10,12 @@ from argparse import ArgumentTypeError
 from pathlib import Path
 
 import pytest
-from cli_workers import obey, obey_on_a_loop
+from cli_workers import obey, obey_on_a_loop, relay
 
 from kvferry.engine.cli import arguments, output
 from kvferry.engine.cli.errors import CommandError, UsageError
 from kvferry.engine.cli.main import main
-from kvferry.engine.cli.worker import Worker
+from kvferry.engine.cli.processes import MessagePipe, WorkerSet, receive_all
 
 
 def test_help_imports_nothing_heavy():
@@ -95,12 +95,13 @@ def test_progress_shows_on_a_terminal_only(terminal, monkeypatch):
 
 @pytest.mark.parametrize("target", [obey, obey_on_a_loop])
 def test_a_worker_answers_and_ends_with_its_block(target, tmp_path, capfd):
-    with Worker(target, tmp_path / "cleaned") as worker:
+    with WorkerSet() as workers:
+        worker = workers.start(target, tmp_path / "cleaned", name="worker")
         for message in {"n": [1, None]}, "x" * 3_000_000, "again":
             worker.send(message)
             assert worker.receive() == message
         with pytest.raises(CommandError, match="did not answer"):
-            worker.receive(timeout_s=0.01)
+            receive_all([worker], timeout_s=0.01)
     assert worker.process.exitcode == 0
     assert (tmp_path / "cleaned").exists()
     assert capfd.readouterr() == ("", "chatter\n" * 3)
@@ -115,28 +116,61 @@ def test_a_worker_answers_and_ends_with_its_block(target, tmp_path, capfd):
     ],
 )
 def test_a_workers_failure_reaches_the_command(message, kind, text, tmp_path):
-    with Worker(obey_on_a_loop, tmp_path / "cleaned", name="decode") as worker:
+    with WorkerSet() as workers:
+        worker = workers.start(obey_on_a_loop, tmp_path / "cleaned", name="decode")
         worker.send(message)
         with pytest.raises(kind, match=text):
             worker.receive()
 
 
+def test_the_worker_that_dies_is_named_while_another_is_silent(tmp_path):
+    with WorkerSet() as workers:
+        silent, dying = (workers.start(obey, tmp_path / name, name=name) for name in ("silent", "dying"))
+        dying.send("die")
+        with pytest.raises(CommandError, match="the dying process ended with status 3"):
+            receive_all([silent, dying], timeout_s=30)
+
+
+def test_workers_talk_to_each_other_and_see_each_other_end():
+    one, other = MessagePipe.pair()
+    with WorkerSet() as workers:
+        first, second = workers.start(relay, one, name="first"), workers.start(relay, other, name="second")
+        one.close()
+        other.close()
+        first.send("from first")
+        second.send("from second")
+        assert receive_all([first, second], timeout_s=30) == ["from second", "from first"]
+        first.process.kill()
+        second.send("to nobody")
+        with pytest.raises(CommandError, match="the second process ended with status 0"):
+            receive_all([second], timeout_s=30)
+
+
+@pytest.mark.parametrize(("message", "cleanup_s", "killed"), [("work", 0, True), ("again", 30, False)])
+def test_after_an_error_a_worker_is_killed_unless_it_ends_in_time(message, cleanup_s, killed, tmp_path):
+    with pytest.raises(KeyError), WorkerSet(cleanup_s=cleanup_s) as workers:
+        worker = workers.start(obey_on_a_loop, tmp_path / "cleaned", name="worker")
+        worker.exchange(message)  # "work" blocks its loop
+        raise KeyError
+    assert (worker.process.exitcode == -signal.SIGKILL) == killed
+    assert (tmp_path / "cleaned").exists() != killed
+
+
 BUSY_COMMAND = """
 import signal, sys
 from cli_workers import obey
-from kvferry.engine.cli.commands import plan
-from kvferry.engine.cli.main import main
-from kvferry.engine.cli.worker import Worker
+from kvferry.engine.cli.main import exit_status
+from kvferry.engine.cli.processes import WorkerSet
 
-def run(args):
-    with Worker(obey, args.config) as worker:
+def run():
+    with WorkerSet() as workers:
+        worker = workers.start(obey, sys.argv[1], name="worker")
         worker.send("work")
         print(worker.receive(), flush=True)
         worker.receive()
 
-plan.run = run
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits it as ignored
-sys.exit(main(["plan", sys.argv[1]]))
+sys.exit(exit_status(run))
 """
 
 

@@ -1,9 +1,9 @@
 """The command as a whole: every subcommand's help, and users' mistakes."""
 
 import pkgutil
-from pathlib import Path
 
 import pytest
+import seam
 
 from kvferry.engine.cli import commands
 from kvferry.engine.cli.measure import runtime
@@ -53,9 +53,7 @@ def test_the_systems_refusal_names_the_path(kvferry):
 
 @pytest.mark.parametrize(("ticks", "warns"), [("8 1 0 1 0 0 0 0", True), ("1 0 0 7 2 0 0 0", False)])
 def test_a_busy_machine_is_warned_of(ticks, warns, monkeypatch, capsys):
-    readings = iter(["cpu0 0 0 0 0 0 0 0 0\ncpu1 0 0 0 0 0 0 0 0", f"cpu0 {ticks}\ncpu1 10 0 0 0 0 0 0 0"])
-    with monkeypatch.context() as patch:
-        patch.setattr(runtime.os, "sched_getaffinity", lambda _: {0})
-        patch.setattr(Path, "read_text", lambda _: next(readings))
-        runtime.warn_if_busy()
+    readings = "cpu0 0 0 0 0 0 0 0 0\ncpu1 0 0 0 0 0 0 0 0", f"cpu0 {ticks}\ncpu1 10 0 0 0 0 0 0 0"
+    seam.fake_cpu_ticks(monkeypatch, readings, cores={0})
+    runtime.warn_if_busy()
     assert ("other work takes 90% of the CPUs" in capsys.readouterr().err) == warns

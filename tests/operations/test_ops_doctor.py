@@ -1,10 +1,10 @@
 """`kvferry doctor` tries each part for real, and gives a remedy for each that doesn't work."""
 
-import ops_support
 import pytest
+import seam
 import torch
 
-from kvferry.engine.cli.measure import checks, parity, rank, runtime
+from kvferry.engine.cli.doctor import checks
 from kvferry.engine.layout.sizing import free_bytes
 
 CPU = torch.device("cpu")
@@ -13,13 +13,6 @@ CPU = torch.device("cpu")
 def statuses(report):
     assert all(bool(check["remedy"]) == (check["status"] != "ok") for check in report["checks"])
     return {check["name"]: check["status"] for check in report["checks"]}
-
-
-@pytest.fixture
-def plain_machine(monkeypatch):
-    """No nixl and no GPU."""
-    monkeypatch.setattr(runtime, "NIXL", ())
-    monkeypatch.setattr(checks, "_gpus", list)
 
 
 def test_a_healthy_machine(kvferry, forks):
@@ -35,8 +28,9 @@ def test_a_healthy_machine(kvferry, forks):
     assert report["limits"]["open_files"] > 0
 
 
-def test_a_broken_transport_fails_alone(kvferry, forks, plain_machine, monkeypatch):
-    monkeypatch.setattr(rank, "serve", ops_support.without_loopback)
+def test_a_broken_transport_fails_alone(kvferry, forks, monkeypatch):
+    seam.hide_nixl_and_gpus(monkeypatch)
+    seam.take_loopback_from_ranks(monkeypatch)
     lines = [" ".join(line.split()) for line in kvferry("doctor", status=1).out.splitlines()]
     [failed] = [number for number, line in enumerate(lines) if " failed " in line]
     assert lines[failed] == "transport tcp failed Cannot assign requested address"
@@ -44,8 +38,9 @@ def test_a_broken_transport_fails_alone(kvferry, forks, plain_machine, monkeypat
     assert "transport nixl skipped nixl is not installed" in lines
 
 
-def test_broken_kernels_are_not_blamed_on_the_transports(kvferry, forks, plain_machine, monkeypatch):
-    monkeypatch.setattr(rank, "serve", ops_support.without_numba)
+def test_broken_kernels_are_not_blamed_on_the_transports(kvferry, forks, monkeypatch):
+    seam.hide_nixl_and_gpus(monkeypatch)
+    seam.remove_numba_from_ranks(monkeypatch)
     report = kvferry("doctor --json", status=1).json
     assert (statuses(report), report["ok"]) == ({"kernels cpu": "failed", "transports": "skipped"}, False)
     assert "numba" in report["checks"][0]["detail"]
@@ -56,7 +51,7 @@ def test_broken_kernels_are_not_blamed_on_the_transports(kvferry, forks, plain_m
 def test_the_gpu_check_reaches_the_highest_block(forks, monkeypatch):
     """Under the interpreter, on a pool that is never paged in."""
     assert checks.against_reference("cpu")[1:3] == ("ok", "equal bytes and digests, up to the highest block of 4.5 GiB")
-    monkeypatch.setattr(parity, "serve", ops_support.with_32_bit_offsets)
+    seam.wrap_offsets_at_32_bits(monkeypatch)
     check = checks.against_reference("cpu")
     assert (check.status, bool(check.remedy)) == ("failed", True)
     assert "differs from the reference in block" in check.detail

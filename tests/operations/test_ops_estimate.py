@@ -12,11 +12,11 @@ VERSION_1 = Path(__file__).parent / "timings_v1"
 
 
 @pytest.fixture
-def collect(kvferry, stopwatch):
+def collect(kvferry, timer):
     def run(options="", *, recompute=None, config=CONFIG, status=0):
         Path("model").mkdir(exist_ok=True)
         Path("model/config.json").write_text(json.dumps(config))
-        stopwatch.laws["recompute"] = recompute
+        timer.laws["recompute"] = recompute
         model = "--prefill model" if recompute else "model"
         kvferry(f"collect {model} --tokens 256,1k,4k --out timings {options}", status)
 
@@ -41,14 +41,14 @@ def test_a_fixed_cost_and_a_rate_are_recovered(tokens, basis, collect, estimate,
     assert f" ms ({basis}" in kvferry(f"estimate timings --tokens {tokens}").out
 
 
-def test_a_sliding_window_stops_growing_between_two_measured_lengths(collect, estimate, stopwatch):
-    stopwatch.laws["transfer"] = lambda tokens: 1 + min(tokens, 2000) / 50
+def test_a_sliding_window_stops_growing_between_two_measured_lengths(collect, estimate, timer):
+    timer.laws["transfer"] = lambda tokens: 1 + min(tokens, 2000) / 50
     collect(config=CONFIG | {"model_type": "mistral", "sliding_window": 2000})
     assert estimate(2000)["transfer_ms"] == pytest.approx(41, rel=0.05)  # a line through the lengths gives 28
 
 
-def test_noise_never_makes_a_longer_prompt_cheaper_beyond_the_table(collect, estimate, stopwatch):
-    stopwatch.laws["transfer"] = {256: 3.0, 1024: 2.5, 4096: 2.0}.get
+def test_noise_never_makes_a_longer_prompt_cheaper_beyond_the_table(collect, estimate, timer):
+    timer.laws["transfer"] = {256: 3.0, 1024: 2.5, 4096: 2.0}.get
     collect()
     assert estimate("1m")["transfer_ms"] >= 2.0
     assert 0 < estimate(1)["transfer_ms"] <= 3.0
@@ -79,8 +79,8 @@ def test_the_break_even_length(recompute, even, extrapolated, finding, collect, 
     assert finding in kvferry("estimate timings --tokens 1000").out
 
 
-def test_a_failed_case_plays_no_part(collect, estimate, stopwatch):
-    stopwatch.failing = {4096}
+def test_a_failed_case_plays_no_part(collect, estimate, timer):
+    timer.failing = {4096}
     collect(status=1)
     result = estimate(4096)
     assert (result["transfer_lengths"], result["extrapolated"]) == ([256, 1024], True)

@@ -31,15 +31,16 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from kvferry.engine.cli.measure import models, runtime
-    from kvferry.engine.cli.measure.crew import Crew
+    from kvferry.engine.cli.measure.timer import CaseTimer
+    from kvferry.engine.cli.processes import WorkerSet
 
     dtypes = args.dtype, args.kv_dtype
     model = models.from_file(args.config, *dtypes) if args.config else models.default(*dtypes)
     case = flags.transfer_case(args, model.name, args.tokens, args.transport, args.parallel)
     models.check([model], [case])
     runtime.warn_if_busy()
-    with Crew() as crew, progress(total=1, desc=str(case), bar_format="timing {desc}"):
-        result = crew.measure(case, model, args.repeats)
+    with WorkerSet() as workers, progress(total=1, desc=str(case), bar_format="timing {desc}"):
+        result = CaseTimer(workers).measure(case, model, args.repeats)
     if result.error is not None:
         raise CommandError(f"{case}: {result.error}")
     row = result.row()

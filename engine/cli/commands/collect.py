@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 from kvferry.engine.cli import arguments
 from kvferry.engine.cli.errors import UsageError
 from kvferry.engine.cli.measure import flags
-from kvferry.engine.cli.measure.case import Case, Result
+from kvferry.engine.cli.measure.case import TimingCase, TimingResult
 from kvferry.engine.cli.output import format_bytes, format_table, note, print_json, progress
 
 if TYPE_CHECKING:
-    from kvferry.engine.cli.measure.models import Model
-    from kvferry.engine.cli.measure.table import Table
+    from kvferry.engine.cli.measure.models import TimedModel
+    from kvferry.engine.cli.measure.table import TimingTable
 
 
 def add_parser(subparsers: arguments.Subparsers) -> None:
@@ -30,9 +30,11 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
     add = parser.add_argument
     add("configs", type=arguments.path, nargs="*", metavar="CONFIG", help=flags.CONFIG_HELP)
     add("--out", type=arguments.path, required=True, metavar="DIR", help="the folder of the table and its manifest")
-    lengths, planes = arguments.listed(arguments.count), arguments.listed(flags.transport)
+    lengths, transports = arguments.listed(arguments.count), arguments.listed(flags.transport)
     add("--tokens", type=lengths, action="extend", metavar="N,N", help="prompt lengths (default: 256,1024,4096)")
-    add("--transport", type=planes, action="extend", metavar="NAME,NAME", help="of shm, tcp and nixl (default: shm)")
+    add(
+        "--transport", type=transports, action="extend", metavar="NAME,NAME", help="of shm, tcp and nixl (default: shm)"
+    )
     add("--parallel", type=flags.sides, action="append", metavar="SETUP", help=f"{flags.PARALLEL_HELP}; repeatable")
     add(
         "--prefill",
@@ -49,15 +51,17 @@ def run(args: argparse.Namespace) -> int:
     if not args.configs and not args.prefill:
         raise UsageError("name a model: give a CONFIG, or --prefill MODEL")
     from kvferry.engine.cli.measure import models, runtime
-    from kvferry.engine.cli.measure.crew import Crew
     from kvferry.engine.cli.measure.publish import sole_writer
     from kvferry.engine.cli.measure.table import MANIFEST, TABLE
+    from kvferry.engine.cli.measure.timer import CaseTimer
+    from kvferry.engine.cli.processes import WorkerSet
 
     folder = args.out
     by_name = {model.name: model for model in models.gather(args.configs, args.prefill, args.dtype, args.kv_dtype)}
     cases = _cases(args, list(by_name.values()))
     models.check(by_name.values(), cases)
-    with sole_writer(folder), Crew() as crew:
+    with sole_writer(folder), WorkerSet() as workers:
+        timer = CaseTimer(workers)
         table = _resume(folder, list(by_name.values()), cases)
         missing = [case for case in cases if case not in table.results or table.results[case].error is not None]
         if kept := len(cases) - len(missing):
@@ -68,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
         with progress(missing, unit="case") as bar:
             for case in bar:
                 bar.set_description_str(str(case))
-                table.results[case] = result = crew.measure(case, by_name[case.model], args.repeats)
+                table.results[case] = result = timer.measure(case, by_name[case.model], args.repeats)
                 if result.error is not None:
                     note(f"failed: {case}: {result.error}")
                 table.save(folder)
@@ -84,21 +88,25 @@ def run(args: argparse.Namespace) -> int:
     return 1 if failed else 0
 
 
-def _cases(args: argparse.Namespace, models: list[Model]) -> list[Case]:
+def _cases(args: argparse.Namespace, models: list[TimedModel]) -> list[TimingCase]:
     lengths = sorted(args.tokens or [256, 1024, 4096])
     setups = product(models, args.transport or ["shm"], args.parallel or [flags.sides("tp=1")], lengths)
-    transfers = [flags.transfer_case(args, model.name, tokens, plane, sides) for model, plane, sides, tokens in setups]
-    recomputes = [Case("recompute", model.name, n, args.device) for model in models if model.weights for n in lengths]
+    transfers = [
+        flags.transfer_case(args, model.name, tokens, transport, sides) for model, transport, sides, tokens in setups
+    ]
+    recomputes = [
+        TimingCase("recompute", model.name, n, args.device) for model in models if model.weights for n in lengths
+    ]
     return list(dict.fromkeys(transfers + recomputes))
 
 
-def _resume(folder: Path, models: list[Model], cases: list[Case]) -> Table:
+def _resume(folder: Path, models: list[TimedModel], cases: list[TimingCase]) -> TimingTable:
     """The folder's table with these cases added, unless their timings would not belong beside its own."""
     from kvferry.engine.cli.measure import runtime
-    from kvferry.engine.cli.measure.table import Table
+    from kvferry.engine.cli.measure.table import TimingTable
 
     now = runtime.describe(gpus=any(case.device != "cpu" for case in cases))
-    table = Table.load(folder) or Table(now)
+    table = TimingTable.load(folder) or TimingTable(now)
     timed = {(case.model, case.kind) for case, result in table.results.items() if result.error is None}
     if timed and (changes := runtime.differences(table.runtime, now)):
         raise UsageError(f"{folder} has timings from another runtime ({'; '.join(changes)}): give --out another folder")
@@ -118,7 +126,7 @@ def _resume(folder: Path, models: list[Model], cases: list[Case]) -> Table:
     return table
 
 
-def _line(result: Result) -> list[object]:
+def _line(result: TimingResult) -> list[object]:
     size = None if result.moved_bytes is None else format_bytes(result.moved_bytes)
     times = [None if ms is None else f"{ms:,.2f} ms" for ms in (result.median_ms, result.min_ms, result.max_ms)]
     return [result.case.model, result.case.setup + ": failed" * bool(result.error), result.case.tokens, size, *times]

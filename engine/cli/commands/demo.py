@@ -56,8 +56,8 @@ def run(args: argparse.Namespace) -> int:
         except (OSError, ValueError) as error:
             raise UsageError(f"can't use --store: {error}") from None
 
-    from kvferry.engine.cli.demo.conductor import run_demo
-    from kvferry.engine.cli.demo.script import Settings, script
+    from kvferry.engine.cli.demo.inputs import DemoSettings, make_requests
+    from kvferry.engine.cli.demo.router import run_demo
 
-    settings = Settings(args.model, args.max_new_tokens, args.transport, fault, args.store and str(args.store))
-    return run_demo(settings, script(args.prompt, faulty=fault is not None), as_json=args.json)
+    settings = DemoSettings(args.model, args.max_new_tokens, args.transport, fault, args.store and str(args.store))
+    return run_demo(settings, make_requests(args.prompt, faulty=fault is not None), as_json=args.json)

@@ -26,7 +26,8 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
 
 def run(args: argparse.Namespace) -> int:
     try:
-        from kvferry.engine.cli.measure import checks, runtime
+        from kvferry.engine.cli.doctor import checks
+        from kvferry.engine.cli.measure import runtime
     except (ImportError, OSError) as error:
         raise CommandError(f"a library that kvferry needs does not load ({error}): see `pip check`") from None
 

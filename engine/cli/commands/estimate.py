@@ -12,8 +12,8 @@ from kvferry.engine.cli.measure import flags
 from kvferry.engine.cli.output import format_bytes, note, print_json
 
 if TYPE_CHECKING:
-    from kvferry.engine.cli.measure.forecast import Forecast
-    from kvferry.engine.cli.measure.table import Table
+    from kvferry.engine.cli.estimate.forecast import Forecast
+    from kvferry.engine.cli.measure.table import TimingTable
 
 _CHART = "estimate.png"
 
@@ -44,20 +44,20 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from kvferry.engine.cli.measure.table import MANIFEST, TABLE, Table
+    from kvferry.engine.cli.measure.table import MANIFEST, TABLE, TimingTable
 
     folder = args.folder
     folder = folder.parent if folder.name in (TABLE, MANIFEST) and folder.is_file() else folder
     if folder.is_file():
         raise UsageError(f"{folder} is a file: give the --out folder of `kvferry collect`")
-    if (table := Table.load(folder)) is None:
+    if (table := TimingTable.load(folder)) is None:
         raise UsageError(f"{folder} holds no table: make one with `kvferry collect CONFIG --out {folder}`")
     chosen, warnings = _choose(table, args), list(_warnings(table))
     estimates = [forecast.at(args.tokens) for forecast in chosen]
     for warning in warnings:
         note(f"warning: {warning}")
     if args.plot is not None:
-        from kvferry.engine.cli.measure.plot import draw
+        from kvferry.engine.cli.estimate.plot import draw
 
         draw(chosen, args.tokens, args.plot)
         note(f"drew {args.plot}")
@@ -71,8 +71,8 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _choose(table: Table, args: argparse.Namespace) -> list[Forecast]:
-    from kvferry.engine.cli.measure.forecast import forecasts
+def _choose(table: TimingTable, args: argparse.Namespace) -> list[Forecast]:
+    from kvferry.engine.cli.estimate.forecast import forecasts
 
     if not (found := forecasts(table)):
         errors = [f" ({result.case}: {result.error})" for result in table.results.values() if result.error]
@@ -91,7 +91,7 @@ def _choose(table: Table, args: argparse.Namespace) -> list[Forecast]:
     return chosen
 
 
-def _warnings(table: Table) -> Iterator[str]:
+def _warnings(table: TimingTable) -> Iterator[str]:
     from kvferry.engine.cli.measure import runtime
 
     if changes := runtime.differences(table.runtime, runtime.describe(gpus="gpus" in table.runtime)):
@@ -103,7 +103,7 @@ def _warnings(table: Table) -> Iterator[str]:
 
 
 def _text(forecast: Forecast, estimate: dict[str, Any], tokens: int) -> Iterator[str]:
-    from kvferry.engine.cli.measure.curve import LONGEST_TOKENS
+    from kvferry.engine.cli.estimate.curve import LONGEST_TOKENS
 
     size = format_bytes(estimate["cache_bytes"])
     yield f"{forecast.series.model}, {tokens:,} tokens ({size}), {forecast.series.setup}"

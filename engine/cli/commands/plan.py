@@ -13,9 +13,8 @@ from kvferry.engine.cli.arguments import Parallel
 from kvferry.engine.cli.output import format_bytes, format_table, print_json
 
 if TYPE_CHECKING:
+    from kvferry.engine import CacheSpec, Shard
     from kvferry.engine.layout.plan import Lane
-    from kvferry.engine.layout.shard import Shard
-    from kvferry.engine.layout.spec import CacheSpec
 
 
 def add_parser(subparsers: arguments.Subparsers) -> None:

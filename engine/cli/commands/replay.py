@@ -81,7 +81,7 @@ def run(args: argparse.Namespace) -> int:
     if args.block_tokens > MAX_BLOCK_TOKENS:
         raise UsageError(f"--block-tokens is at most {MAX_BLOCK_TOKENS:,}, not {args.block_tokens:,}")
     trace = read_trace(str(args.trace), args.block_tokens, args.limit)
-    blocks = trace.roomy_blocks if args.pool_tokens is None else args.pool_tokens // args.block_tokens
+    blocks = trace.blocks_without_eviction if args.pool_tokens is None else args.pool_tokens // args.block_tokens
     if blocks < trace.longest_blocks:
         raise UsageError(
             f"--pool-tokens must be at least {trace.longest_blocks * args.block_tokens:,}, for the longest prompt"
@@ -89,12 +89,12 @@ def run(args: argparse.Namespace) -> int:
 
     import uvloop
 
-    from kvferry.engine.cli.replay.player import replay
-    from kvferry.engine.cli.replay.ranks import Settings
-    from kvferry.engine.cli.replay.tally import describe
+    from kvferry.engine.cli.replay.counts import describe
+    from kvferry.engine.cli.replay.engines import ReplaySettings
+    from kvferry.engine.cli.replay.runner import replay
 
     logging.getLogger("kvferry").addHandler(logging.NullHandler())  # the summary counts the negative verdicts
-    settings = Settings(
+    settings = ReplaySettings(
         prefill_ranks=args.prefill_ranks or args.ranks,
         decode_ranks=args.ranks,
         pool_blocks=blocks,

@@ -1,1 +1,1 @@
-"""The demo: `script` says what to serve, `conductor` drives the two `workers`, and `report` prints what happened."""
+"""The demo: `inputs` says what to serve, `router` drives the two `workers`, and `report` prints what happened."""

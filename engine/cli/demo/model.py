@@ -13,8 +13,8 @@ from typing import Any
 import torch
 import transformers
 
+from kvferry.engine import CacheSpec
 from kvferry.engine.cli.errors import UsageError
-from kvferry.engine.layout.spec import CacheSpec
 
 _OLDEST = (5, 27)
 

@@ -8,17 +8,17 @@ from typing import Any
 
 from kvferry.engine.cli.output import format_bytes
 
-Result = Mapping[str, Any]
+Record = Mapping[str, Any]
 
 
-def opening(run: Result) -> str:
+def opening(run: Record) -> str:
     return (
         f"{run['model']}: {format_bytes(run['bytes_per_token'])} of KV a token, in float32.\n"
         f"Prefill runs in process {run['prefill_pid']}, and decode in process {run['decode_pid']}.\n"
     )
 
 
-def request(number: int, result: Result, fault: str | None) -> str:
+def request(number: int, result: Record, fault: str | None) -> str:
     moved = f"{format_bytes(result['bytes_moved'])} in {result['transfer_ms']:.1f} ms over {result['transport']}"
     lines = {
         "answer": " ".join(result["answer"].split()),
@@ -39,7 +39,7 @@ def request(number: int, result: Result, fault: str | None) -> str:
     return f"{number}. {title}\n" + "".join(f"   {name:<8} {text}\n" for name, text in lines.items())
 
 
-def closing(results: Sequence[Result], fault: str | None) -> str:
+def closing(results: Sequence[Record], fault: str | None) -> str:
     matches = sum(result["matches_single_process"] for result in results)
     hint = "" if fault else " To see a bad transfer caught, add --fault flip_bit."
     if any(result["disk"] and result["disk"]["saved_bytes"] for result in results):
@@ -47,7 +47,7 @@ def closing(results: Sequence[Result], fault: str | None) -> str:
     return f"{matches} of {len(results)} answers match a single process.{hint}"
 
 
-def _verdict(result: Result) -> str:
+def _verdict(result: Record) -> str:
     repairs = f" after {_times(result['repairs'], 'repair')}" if result["repairs"] else ""
     if not result["verified"]:
         return f"refused ({result['reason']}){repairs}, so decode recomputed {result['recomputed_tokens']} tokens"

@@ -12,9 +12,9 @@ from contextlib import asynccontextmanager
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kvferry.engine.cli.demo.script import Settings
+from kvferry.engine.cli.demo.inputs import DemoSettings
 from kvferry.engine.cli.errors import UsageError
-from kvferry.engine.cli.worker import Link
+from kvferry.engine.cli.processes import MessagePipe
 
 if TYPE_CHECKING:
     from kvferry.engine import CacheSpec, DiskStore, Engine, Extent
@@ -25,54 +25,54 @@ SALT = b""  # nothing but the tokens decides this KV
 _STORE_BYTES = 1 << 30
 
 
-class Side(NamedTuple):
+class DemoWorker(NamedTuple):
     paged: PagedModel
     engine: Engine
     faults: FaultPlan | None
     store: DiskStore | None
 
 
-async def prefill_worker(link: Link, settings: Settings) -> None:
-    async with _side(link, settings) as side:
-        store, stateful = side.store, "state" in side.paged.pool.spec.kinds
+async def prefill_worker(pipe: MessagePipe, settings: DemoSettings) -> None:
+    async with _start(pipe, settings) as worker:
+        store, stateful = worker.store, "state" in worker.paged.pool.spec.kinds
         while True:
-            request = await _next_request(link, side)
-            with side.paged.cache.reserve(request["tokens"], salt=SALT) as extent:
-                disk = {} if store is None else await _load(side, store, request["id"], extent)
+            request = await _next_request(pipe, worker)
+            with worker.paged.cache.reserve(request["tokens"], salt=SALT) as extent:
+                disk = {} if store is None else await _load(worker, store, request["id"], extent)
                 started = perf_counter()
                 if store is not None and stateful:  # state can't run its last token again, so it is saved before it
                     if extent.valid_tokens < len(extent.tokens) - 1:
-                        await asyncio.to_thread(side.paged.prefill, extent, len(extent.tokens) - 1)
-                    disk |= await _save(side, store, request["id"], extent)
-                logits = await asyncio.to_thread(side.paged.prefill, extent)
-                sending = side.engine.send(request["id"], extent, meta={"first_token": int(logits.argmax())})
-                link.send({"source": side.engine.address, "prefill_ms": _ms_since(started)})
+                        await asyncio.to_thread(worker.paged.prefill, extent, len(extent.tokens) - 1)
+                    disk |= await _save(worker, store, request["id"], extent)
+                logits = await asyncio.to_thread(worker.paged.prefill, extent)
+                sending = worker.engine.send(request["id"], extent, meta={"first_token": int(logits.argmax())})
+                pipe.send({"source": worker.engine.address, "prefill_ms": _ms_since(started)})
                 await sending
                 if store is not None and not stateful:
-                    disk |= await _save(side, store, request["id"], extent)
-            link.send({"faults_injected": side.engine.stats()["faults_injected"], "disk": disk or None})
+                    disk |= await _save(worker, store, request["id"], extent)
+            pipe.send({"faults_injected": worker.engine.stats()["faults_injected"], "disk": disk or None})
 
 
-async def decode_worker(link: Link, settings: Settings) -> None:
-    async with _side(link, settings._replace(store=None)) as side:
+async def decode_worker(pipe: MessagePipe, settings: DemoSettings) -> None:
+    async with _start(pipe, settings._replace(store=None)) as worker:
         while True:
-            request = await _next_request(link, side)
-            with side.paged.cache.reserve(request["tokens"], salt=SALT) as extent:
-                transfer, first_token = await _receive(side, request, extent)
+            request = await _next_request(pipe, worker)
+            with worker.paged.cache.reserve(request["tokens"], salt=SALT) as extent:
+                transfer, first_token = await _receive(worker, request, extent)
                 started = perf_counter()
-                answer = await asyncio.to_thread(_answer, side.paged, extent, first_token, settings.max_new_tokens)
-            link.send({**transfer, "decode_ms": _ms_since(started), "answer_tokens": answer})
-            link.send(side.engine.stats()["faults_injected"])
+                answer = await asyncio.to_thread(_answer, worker.paged, extent, first_token, settings.max_new_tokens)
+            pipe.send({**transfer, "decode_ms": _ms_since(started), "answer_tokens": answer})
+            pipe.send(worker.engine.stats()["faults_injected"])
 
 
-async def _load(side: Side, store: DiskStore, id: str, extent: Extent) -> dict[str, Any]:
+async def _load(worker: DemoWorker, store: DiskStore, id: str, extent: Extent) -> dict[str, Any]:
     """Take what the disk has beyond the cached prefix."""
     cached, started = extent.valid_tokens, perf_counter()
-    if side.faults:
-        side.faults.limit = 0  # the script's faults are for the transfer to decode
+    if worker.faults:
+        worker.faults.limit = 0  # the demo's faults are for the transfer to decode
     # State after the whole prompt, saved for a longer one, would leave no token to get the logits from.
     if "state" not in store.spec.kinds or store.match(extent.tokens, salt=SALT) < len(extent.tokens):
-        side.paged.cache.commit(extent, await side.engine.receive(f"{id}/load", extent, source=store))
+        worker.paged.cache.commit(extent, await worker.engine.receive(f"{id}/load", extent, source=store))
     return {
         "cached_tokens": cached,
         "loaded_tokens": extent.valid_tokens - cached,
@@ -81,10 +81,10 @@ async def _load(side: Side, store: DiskStore, id: str, extent: Extent) -> dict[s
     }
 
 
-async def _save(side: Side, store: DiskStore, id: str, extent: Extent) -> dict[str, Any]:
-    before = side.engine.stats()["bytes_saved"]
-    verdict = await side.engine.send(f"{id}/save", extent, to=store)
-    return {"saved_bytes": side.engine.stats()["bytes_saved"] - before, "save_error": verdict.detail or None}
+async def _save(worker: DemoWorker, store: DiskStore, id: str, extent: Extent) -> dict[str, Any]:
+    before = worker.engine.stats()["bytes_saved"]
+    verdict = await worker.engine.send(f"{id}/save", extent, to=store)
+    return {"saved_bytes": worker.engine.stats()["bytes_saved"] - before, "save_error": verdict.detail or None}
 
 
 def _open_store(path: str, spec: CacheSpec) -> DiskStore:
@@ -98,12 +98,12 @@ def _open_store(path: str, spec: CacheSpec) -> DiskStore:
         raise UsageError(f"can't use --store: {error}") from None
 
 
-async def _receive(side: Side, request: dict[str, Any], extent: Extent) -> tuple[dict[str, Any], int | None]:
+async def _receive(worker: DemoWorker, request: dict[str, Any], extent: Extent) -> tuple[dict[str, Any], int | None]:
     """Fetch what the extent lacks. Returns what happened, and the answer's first token if the KV was verified."""
-    reused, before, started = extent.valid_tokens, side.engine.stats()["bytes_received"], perf_counter()
-    verdict = await side.engine.receive(request["id"], extent, source=request["source"])
-    transfer_ms, stats = _ms_since(started), side.engine.stats()
-    side.paged.cache.commit(extent, verdict)
+    reused, before, started = extent.valid_tokens, worker.engine.stats()["bytes_received"], perf_counter()
+    verdict = await worker.engine.receive(request["id"], extent, source=request["source"])
+    transfer_ms, stats = _ms_since(started), worker.engine.stats()
+    worker.paged.cache.commit(extent, verdict)
     return {
         "verified": verdict.verified,
         "reason": verdict.reason,
@@ -129,7 +129,7 @@ def _answer(paged: PagedModel, extent: Extent, first_token: int | None, max_new_
 
 
 @asynccontextmanager
-async def _side(link: Link, settings: Settings) -> AsyncIterator[Side]:
+async def _start(pipe: MessagePipe, settings: DemoSettings) -> AsyncIterator[DemoWorker]:
     # Imported here, so that the three processes load torch at the same time.
     from kvferry.engine import Engine
     from kvferry.engine.cli.demo.model import load_model
@@ -137,7 +137,7 @@ async def _side(link: Link, settings: Settings) -> AsyncIterator[Side]:
     from kvferry.transport.faults import FaultPlan
 
     logging.getLogger("kvferry").addHandler(logging.NullHandler())  # the report tells of each negative verdict
-    name, max_tokens = await link.next()  # sent once the model is downloaded
+    name, max_tokens = await pipe.receive_async()  # sent once the model is downloaded
     model = load_model(settings.model, download=False)
     try:
         paged = PagedModel.allocate(model, name=name, max_tokens=max_tokens)
@@ -146,14 +146,14 @@ async def _side(link: Link, settings: Settings) -> AsyncIterator[Side]:
     faults = FaultPlan({settings.fault: 1.0}, seed=1) if settings.fault else None
     store = None if settings.store is None else _open_store(settings.store, paged.pool.spec)
     async with Engine(paged.pool, transport=settings.transport, faults=faults) as engine:
-        link.send({"bytes_per_token": paged.pool.spec.bytes_per_token})
-        yield Side(paged, engine, faults, store)
+        pipe.send({"bytes_per_token": paged.pool.spec.bytes_per_token})
+        yield DemoWorker(paged, engine, faults, store)
 
 
-async def _next_request(link: Link, side: Side) -> dict[str, Any]:
-    request: dict[str, Any] = await link.next()
-    if side.faults:
-        side.faults.limit = request["fault_limit"]
+async def _next_request(pipe: MessagePipe, worker: DemoWorker) -> dict[str, Any]:
+    request: dict[str, Any] = await pipe.receive_async()
+    if worker.faults:
+        worker.faults.limit = request["fault_limit"]
     return request
 
 

@@ -1,1 +1,1 @@
-"""What `bench`, `collect`, `estimate` and `doctor` share: cases, the processes that time them, and the stored table."""
+"""What `bench`, `collect`, `estimate` and `doctor` share: cases, the code that times them, and the stored table."""

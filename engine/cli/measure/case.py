@@ -11,7 +11,7 @@ from kvferry.engine.cli.arguments import Parallel
 
 
 @dataclass(frozen=True)
-class Case:
+class TimingCase:
     """A transfer between processes, or a recompute of the prompt, which has none of the settings after `device`."""
 
     kind: Literal["transfer", "recompute"]
@@ -53,10 +53,10 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Result:
+class TimingResult:
     """A case's figures, or the error that it has instead."""
 
-    case: Case
+    case: TimingCase
     repeats: int | None = None
     moved_bytes: int | None = None
     median_ms: float | None = None
@@ -70,7 +70,7 @@ class Result:
     error: str | None = None
 
     @classmethod
-    def timed(cls, case: Case, times_s: Sequence[float], memcpy_s: Sequence[float] = (), **figures: Any) -> Self:
+    def timed(cls, case: TimingCase, times_s: Sequence[float], memcpy_s: Sequence[float] = (), **figures: Any) -> Self:
         return cls(case, len(times_s), **_spread("", times_s), **_spread("memcpy_", memcpy_s), **figures)
 
     def row(self) -> dict[str, Any]:

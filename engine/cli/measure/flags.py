@@ -7,7 +7,7 @@ import re
 
 from kvferry.engine.cli import arguments
 from kvferry.engine.cli.arguments import Parallel
-from kvferry.engine.cli.measure.case import Case
+from kvferry.engine.cli.measure.case import TimingCase
 
 TRANSPORTS = "shm", "tcp", "nixl"
 CONFIG_HELP = "a model's config.json or its folder, or a saved spec"
@@ -55,9 +55,18 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
 
 
 def transfer_case(
-    args: argparse.Namespace, model: str, tokens: int, plane: str, parallel: tuple[Parallel, Parallel]
-) -> Case:
+    args: argparse.Namespace, model: str, tokens: int, transport: str, parallel: tuple[Parallel, Parallel]
+) -> TimingCase:
     prefill, decode = parallel
-    return Case(
-        "transfer", model, tokens, args.device, plane, *prefill, *decode, args.block_tokens, args.wrapped, args.readback
+    return TimingCase(
+        "transfer",
+        model,
+        tokens,
+        args.device,
+        transport,
+        *prefill,
+        *decode,
+        args.block_tokens,
+        args.wrapped,
+        args.readback,
     )

@@ -12,16 +12,16 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kvferry.engine import CacheSpec, Shard
 from kvferry.engine.cli.errors import UsageError
-from kvferry.engine.cli.measure.case import Case
-from kvferry.engine.cli.measure.table import Profile
+from kvferry.engine.cli.measure.case import TimingCase
+from kvferry.engine.cli.measure.table import ModelProfile
 from kvferry.engine.layout.hf.fields import Fields, as_dtype
 from kvferry.engine.layout.hf.reader import read_layout
-from kvferry.engine.layout.shard import Shard
-from kvferry.engine.layout.spec import CacheSpec, dtype_name
+from kvferry.engine.layout.spec import dtype_name
 
 
-class Model(NamedTuple):
+class TimedModel(NamedTuple):
     name: str
     spec: CacheSpec
     layers: int
@@ -31,11 +31,11 @@ class Model(NamedTuple):
     """What transformers loads, in `dtype`, to recompute a prompt."""
     dtype: str | None = None
 
-    def profile(self) -> Profile:
+    def profile(self) -> ModelProfile:
         spec = self.spec
         rows = [(group, sum(b.row_bytes for b in spec.buffers if b.group == group.name)) for group in spec.groups]
         recomputed = json.dumps([self.config, self.dtype], sort_keys=True).encode()
-        return Profile(
+        return ModelProfile(
             spec.fingerprint,
             spec.bytes_per_token,
             sum(row_bytes for group, row_bytes in rows if group.kind == "state"),
@@ -43,18 +43,18 @@ class Model(NamedTuple):
             None if self.weights is None else hashlib.sha256(recomputed).hexdigest(),
         )
 
-    def shards(self, case: Case) -> tuple[list[Shard], list[Shard]]:
+    def shards(self, case: TimingCase) -> tuple[list[Shard], list[Shard]]:
         """The prefill ranks and the decode ranks."""
         return case.prefill.shards(self.layers), case.decode.shards(self.layers)
 
 
-def default(dtype: str | None, kv_dtype: str | None) -> Model:
+def default(dtype: str | None, kv_dtype: str | None) -> TimedModel:
     """Llama-3-8B's geometry: 128 KiB a token in bfloat16."""
     config = {"num_hidden_layers": 32, "hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8}
     return from_config("llama-3-8b", {"model_type": "llama", **config}, dtype, kv_dtype)
 
 
-def from_file(path: Path, dtype: str | None, kv_dtype: str | None) -> Model:
+def from_file(path: Path, dtype: str | None, kv_dtype: str | None) -> TimedModel:
     """A config.json, its folder, or a saved spec. A model is named after the file, or a config.json's folder."""
     place = path.absolute()
     try:
@@ -66,18 +66,20 @@ def from_file(path: Path, dtype: str | None, kv_dtype: str | None) -> Model:
         spec = CacheSpec.from_dict(data)
     except (ValueError, OSError) as error:
         raise UsageError(str(error) if place.name in str(error) else f"{path}: {error}") from None
-    return Model(spec.model, spec, spec.layers, {})
+    return TimedModel(spec.model, spec, spec.layers, {})
 
 
-def from_config(name: str, config: Mapping[str, Any], dtype: str | None, kv_dtype: str | None) -> Model:
+def from_config(name: str, config: Mapping[str, Any], dtype: str | None, kv_dtype: str | None) -> TimedModel:
     try:
         layout = read_layout(config, dtype, kv_dtype)
     except ValueError as error:
         raise UsageError(f"{name}: {error}") from None
-    return Model(name, CacheSpec(name, layout.buffers, layout.groups), layout.layers, config)
+    return TimedModel(name, CacheSpec(name, layout.buffers, layout.groups), layout.layers, config)
 
 
-def gather(configs: Sequence[Path], prefills: Sequence[str], dtype: str | None, kv_dtype: str | None) -> list[Model]:
+def gather(
+    configs: Sequence[Path], prefills: Sequence[str], dtype: str | None, kv_dtype: str | None
+) -> list[TimedModel]:
     """Each of `prefills` joins the config that describes it, or else is one more model."""
     models = [from_file(path, dtype, kv_dtype) for path in configs]
     for weights in dict.fromkeys(prefills):
@@ -87,7 +89,7 @@ def gather(configs: Sequence[Path], prefills: Sequence[str], dtype: str | None, 
             models.append(loaded)
         else:
             models[match] = loaded._replace(name=models[match].name, spec=models[match].spec)
-    by_name: dict[str, Model] = {}
+    by_name: dict[str, TimedModel] = {}
     for model in models:
         known = by_name.setdefault(model.name, model)
         if known.spec != model.spec or (model.weights and known is not model):
@@ -95,7 +97,7 @@ def gather(configs: Sequence[Path], prefills: Sequence[str], dtype: str | None, 
     return list(by_name.values())
 
 
-def check(models: Iterable[Model], cases: Iterable[Case]) -> None:
+def check(models: Iterable[TimedModel], cases: Iterable[TimingCase]) -> None:
     """Refuse at once what no worker could run."""
     by_name = {model.name: model for model in models}
     for case in cases:
@@ -113,7 +115,7 @@ def _name(place: Path) -> str:
     return folder.name or "model"
 
 
-def _with_weights(weights: str, dtype: str | None, kv_dtype: str | None) -> Model:
+def _with_weights(weights: str, dtype: str | None, kv_dtype: str | None) -> TimedModel:
     if find_spec("transformers") is None:
         raise UsageError("--prefill needs transformers: pip install 'transformers>=5.27,<6' (kvferry's `demo` extra)")
     if (folder := Path(os.path.expanduser(weights))).is_dir():  # noqa: PTH111 - pathlib raises for an unknown user
@@ -137,7 +139,7 @@ def _with_weights(weights: str, dtype: str | None, kv_dtype: str | None) -> Mode
     return model._replace(weights=weights, dtype=dtype_name(chosen or torch.bfloat16))
 
 
-def _describes(model: Model, loaded: Model) -> bool:
+def _describes(model: TimedModel, loaded: TimedModel) -> bool:
     """Equal caches are not enough: Mistral and Mixtral share one, and differ in what a prefill costs."""
     ours, theirs = model.config, loaded.config
     sizes = [name for name, value in ours.items() if name == "model_type" or type(value) is int]

@@ -1,6 +1,6 @@
 """Replace several files of a folder in one step, so that a reader or a crash sees all the old ones or all the new.
 
-Each file is a link into `.current`, itself a link to a folder that never changes. One rename turns that link.
+Each file is a link into `.current`, itself a link to a folder that never changes. One rename replaces that link.
 """
 
 from __future__ import annotations
@@ -44,14 +44,14 @@ def publish(folder: Path, files: Mapping[str, bytes]) -> None:
         raise UsageError(f"{current} is not `kvferry collect`'s, which needs that name: give --out another folder")
     linked = [(folder / name).is_symlink() and (folder / name).readlink() == Path(_CURRENT, name) for name in files]
     if not all(linked) or not current.is_symlink():
-        _adopt(folder, list(files))
-    edition = _turn(folder, files)
+        _convert_to_links(folder, list(files))
+    snapshot = _switch(folder, files)
     for leftover in list(folder.iterdir()):
-        if leftover != edition and _OWN.fullmatch(leftover.name):
+        if leftover != snapshot and _OWN.fullmatch(leftover.name):
             _remove(leftover)
 
 
-def orphaned(folder: Path, name: str) -> bool:
+def dangling(folder: Path, name: str) -> bool:
     """Whether a published file was copied or moved here without what it links to."""
     return (folder / name).is_symlink() and not (folder / name).exists() and not (folder / _CURRENT).exists()
 
@@ -63,35 +63,35 @@ def _replaceable(current: Path, names: Iterable[str]) -> bool:
     return {path.name for path in current.iterdir()} <= set(names) if current.is_dir() else not current.exists()
 
 
-def _adopt(folder: Path, names: list[str]) -> None:
+def _convert_to_links(folder: Path, names: list[str]) -> None:
     """Turn the names into links without changing what they show: nothing at first, or a copied folder's files."""
     shown = {name: (folder / name).read_bytes() for name in names if (folder / name).exists()}
     if not (folder / _CURRENT).is_symlink():
         for name, data in shown.items():  # it is about to go, so nothing may lead into it
-            _write(draft := _fresh(folder), data)
+            _write(draft := _new_path(folder), data)
             draft.replace(folder / name)
         _remove(folder / _CURRENT)
-    _turn(folder, shown)
+    _switch(folder, shown)
     for name in names:
         _link(folder / name, Path(_CURRENT, name))
 
 
-def _turn(folder: Path, files: Mapping[str, bytes]) -> Path:
-    edition = _fresh(folder)
-    edition.mkdir()
+def _switch(folder: Path, files: Mapping[str, bytes]) -> Path:
+    snapshot = _new_path(folder)
+    snapshot.mkdir()
     for name, data in files.items():
-        _write(edition / name, data)
-    _sync(edition)
-    _link(folder / _CURRENT, Path(edition.name))
-    return edition
+        _write(snapshot / name, data)
+    _sync(snapshot)
+    _link(folder / _CURRENT, Path(snapshot.name))
+    return snapshot
 
 
-def _fresh(folder: Path) -> Path:
+def _new_path(folder: Path) -> Path:
     return folder / f".kvferry-{secrets.token_hex(6)}"
 
 
 def _link(path: Path, target: Path) -> None:
-    draft = _fresh(path.parent)
+    draft = _new_path(path.parent)
     try:
         draft.symlink_to(target)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""A worker process that plays one rank of either side, for one case after another."""
+"""A worker process that runs one rank of either side, for one case after another."""
 
 from __future__ import annotations
 
@@ -9,21 +9,17 @@ import os
 import time
 from contextlib import AsyncExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
+from kvferry.engine import CacheSpec, Engine, RankGroup, Shard
 from kvferry.engine.cli.errors import CommandError
-from kvferry.engine.cli.measure.case import Case
-from kvferry.engine.cli.measure.pages import Pages
-from kvferry.engine.cli.worker import Link
-from kvferry.engine.layout.shard import Shard
+from kvferry.engine.cli.measure.case import TimingCase
+from kvferry.engine.cli.measure.request_pool import RequestPool
+from kvferry.engine.cli.processes import MessagePipe
 from kvferry.engine.layout.sizing import free_bytes
-from kvferry.engine.layout.spec import CacheSpec
-from kvferry.engine.runtime.engine import Engine
-from kvferry.engine.runtime.group import RankGroup
-from kvferry.engine.runtime.options import KernelChoice
 from kvferry.kernels import select
 
 TIMEOUT_S = 120.0
@@ -31,24 +27,24 @@ TIMEOUT_S = 120.0
 _MEMCPY_BYTES = 512 << 20  # beyond any cache, so a longer copy can go over the same buffers again
 
 
-async def serve(link: Link) -> None:
+async def serve(pipe: MessagePipe) -> None:
     """Run each step that the command names, and answer with its result."""
     os.environ.setdefault("UCX_NET_DEVICES", "lo")  # both sides are on this machine
     logging.getLogger("kvferry").addHandler(logging.NullHandler())  # the command reports failed verdicts itself
     torch.set_num_threads(1)  # after a fill, idle OpenMP threads would spin into the timed span
-    rank = Rank()
+    rank = TimedRank()
     try:
         while True:
-            step, arguments = await link.next()
+            step, arguments = await pipe.receive_async()
             try:
-                link.send(await getattr(rank, step)(**arguments))
+                pipe.send(await getattr(rank, step)(**arguments))
             except (ValueError, MemoryError, OSError, ImportError, RuntimeError) as error:
                 raise CommandError(str(error) or repr(error)) from None
     finally:
         await rank.stack.aclose()
 
 
-class Rank:
+class TimedRank:
     def __init__(self) -> None:
         self.stack = AsyncExitStack()
         self._copied: list[Any] = []
@@ -64,17 +60,17 @@ class Rank:
         group: list[Any] | None,
         number: int,
         source: str | None,
-        kernels: KernelChoice,
+        kernels: Literal["auto", "cpu", "triton"],
     ) -> str:
         """Allocate and start an engine. It sends, unless it has a `source`. `number` counts both sides' ranks."""
-        settings = Case(**case)
+        settings = TimingCase(**case)
         assert settings.block_tokens is not None
         device = torch.device(settings.device)
         if device.type == "cuda":
             device = torch.device("cuda", number % torch.cuda.device_count() if device.index is None else device.index)
             torch.cuda.set_device(device)
         self._source = source
-        self._pages = Pages(
+        self._request = RequestPool(
             CacheSpec.from_dict(spec),
             Shard(*shard),
             settings.tokens,
@@ -83,9 +79,9 @@ class Rank:
             wrapped=bool(settings.wrapped),
         )
         if source is None:
-            self._pages.fill()
+            self._request.fill()
         self._engine = Engine(
-            self._pages.pool,
+            self._request.pool,
             group=None if group is None else RankGroup(*group),
             transport=case["transport"],
             readback=case["readback"],
@@ -97,11 +93,11 @@ class Rank:
 
     async def shuffle(self) -> None:
         """New blocks for the next receive, so that the bytes of the last one don't pass for its own."""
-        self._pages.shuffle()
+        self._request.shuffle()
 
     async def transfer(self, id: str, start_s: float) -> dict[str, Any]:
         """Both times are CLOCK_MONOTONIC, which all processes share."""
-        engine, extent = self._engine, self._pages.extent
+        engine, extent = self._engine, self._request.extent
         before = engine.stats()["bytes_received"]
         time.sleep(max(0.0, start_s - time.monotonic()))  # the loop's timers are only good to a millisecond
         start_s = time.monotonic()
@@ -116,7 +112,7 @@ class Rank:
 
     async def memcpy(self, size_bytes: int) -> float:
         """The seconds that one plain copy takes, between buffers on the pool's device that are paged in already."""
-        device, piece = self._pages.pool.device, max(1, min(size_bytes, _MEMCPY_BYTES))
+        device, piece = self._request.pool.device, max(1, min(size_bytes, _MEMCPY_BYTES))
         if not self._copied:
             if 2 * piece > free_bytes(device):
                 raise MemoryError(f"{device} has no room for the {2 * piece:,} bytes that memcpy is timed on")
@@ -133,11 +129,11 @@ class Rank:
         return time.monotonic() - start_s
 
     async def check(self) -> str | None:
-        return self._pages.wrong_buffer()
+        return self._request.wrong_buffer()
 
     async def close(self) -> None:
         await self.stack.aclose()
-        del self._engine, self._pages, self._copied[:]
+        del self._engine, self._request, self._copied[:]
 
     async def idle(self) -> int:
         return idle_rss_bytes()

@@ -9,13 +9,13 @@ import torch
 
 from kvferry.engine.cli.errors import CommandError
 from kvferry.engine.cli.measure.rank import idle_rss_bytes
-from kvferry.engine.cli.worker import Link
+from kvferry.engine.cli.processes import MessagePipe
 
 _ENOUGH_RUNS = 3
 _ENOUGH_S = 30.0  # a prefill can take minutes, and one that long hardly varies
 
 
-def serve(link: Link, weights: str, dtype: str, device: str) -> None:
+def serve(pipe: MessagePipe, weights: str, dtype: str, device: str) -> None:
     """Answer each [tokens, repeats] with the seconds of each run."""
     try:
         import transformers
@@ -28,7 +28,7 @@ def serve(link: Link, weights: str, dtype: str, device: str) -> None:
     except Exception as error:  # the hub, its HTTP client and the file formats share no narrower class
         raise CommandError(f"can't load {weights}: {error}") from None
     while True:
-        tokens, repeats = link.receive()
+        tokens, repeats = pipe.receive()
         try:
             _prefill_s(model, tokens)  # to warm up
             times_s: list[float] = []
@@ -36,7 +36,7 @@ def serve(link: Link, weights: str, dtype: str, device: str) -> None:
                 times_s.append(_prefill_s(model, tokens))
         except Exception as error:
             raise CommandError(f"the model can't prefill {tokens:,} tokens: {error!r}") from None
-        link.send([times_s, idle_rss_bytes()])
+        pipe.send([times_s, idle_rss_bytes()])
 
 
 @torch.inference_mode()

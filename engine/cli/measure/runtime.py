@@ -15,7 +15,8 @@ from kvferry.engine.cli.output import note
 LIBRARIES = "torch", "triton", "numba", "numpy", "pyzmq", "msgpack", "uvloop", "transformers"
 NIXL = "nixl", "nixl-cu12", "nixl-cu13"
 _ENVIRONMENT = "OMP_NUM_THREADS", "UCX_NET_DEVICES", "UCX_TLS"
-_GLANCE_S = 0.1
+_SAMPLE_S = 0.1
+_PACKAGE = Path(__file__).parents[3]
 
 
 def describe(*, gpus: bool) -> dict[str, str]:
@@ -63,7 +64,7 @@ def busy_share() -> float:
         return sum(map(sum, spent)), sum(idle + waiting for _, _, _, idle, waiting, *_ in spent)
 
     before = ticks()
-    time.sleep(_GLANCE_S)
+    time.sleep(_SAMPLE_S)
     whole, idle = (now - then for now, then in zip(ticks(), before, strict=True))
     return 1 - idle / whole if whole else 0.0
 
@@ -75,9 +76,9 @@ def version(distribution: str) -> str | None:
         return None
 
 
-def code_hash() -> str:
+def code_hash(root: Path = _PACKAGE) -> str:
     """Of the installed source files, so a checkout and the wheel built from it agree."""
-    root, digest = Path(__file__).parents[3], hashlib.sha256()
+    digest = hashlib.sha256()
     for path in sorted(path for part in ("engine", "kernels", "transport") for path in (root / part).rglob("*.py")):
         digest.update(f"{path.relative_to(root)}\0".encode() + hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()

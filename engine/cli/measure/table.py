@@ -12,20 +12,20 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from kvferry.engine.cli.errors import UsageError
-from kvferry.engine.cli.measure.case import Case, Result
-from kvferry.engine.cli.measure.publish import orphaned, publish
+from kvferry.engine.cli.measure.case import TimingCase, TimingResult
+from kvferry.engine.cli.measure.publish import dangling, publish
 
 FORMAT = "kvferry-timings"
 VERSION = 1
 TABLE = "table.csv"
 MANIFEST = "manifest.json"
 
-_COLUMNS = list(Result(Case("transfer", "", 0)).row())
+_COLUMNS = list(TimingResult(TimingCase("transfer", "", 0)).row())
 _TEXT = "kind", "model", "device", "transport", "status", "error"
 _READS = 3  # a reader may meet `collect` between its two files
 
 
-class Profile(NamedTuple):
+class ModelProfile(NamedTuple):
     """What the table keeps of a model. `windows` has the tokens and row bytes of each sliding window."""
 
     fingerprint: str
@@ -41,13 +41,13 @@ class Profile(NamedTuple):
 
 
 @dataclass
-class Table:
+class TimingTable:
     """`cases` is all that were asked for, and `results` has those that have been tried."""
 
     runtime: dict[str, str]
-    models: dict[str, Profile] = field(default_factory=dict)
-    cases: list[Case] = field(default_factory=list)
-    results: dict[Case, Result] = field(default_factory=dict)
+    models: dict[str, ModelProfile] = field(default_factory=dict)
+    cases: list[TimingCase] = field(default_factory=list)
+    results: dict[TimingCase, TimingResult] = field(default_factory=dict)
 
     def save(self, folder: Path) -> None:
         text = io.StringIO()
@@ -63,13 +63,13 @@ class Table:
             "models": {name: profile._asdict() for name, profile in self.models.items()},
             "cases": [asdict(case) for case in self.cases],
         }
-        manifest["sha256"] = _seal(manifest)
+        manifest["sha256"] = _manifest_hash(manifest)
         publish(folder, {TABLE: data, MANIFEST: json.dumps(manifest, indent=1).encode() + b"\n"})
 
     @classmethod
     def load(cls, folder: Path) -> Self | None:
         """None if the folder has neither file. Raises UsageError for a table that can't be trusted."""
-        if orphaned(folder, TABLE):
+        if dangling(folder, TABLE):
             raise _refusal(folder / TABLE, "is a link to nothing, as after a copy that left out hidden files")
         present = [name for name in (TABLE, MANIFEST) if (folder / name).exists()]
         if not present:
@@ -89,8 +89,8 @@ class Table:
             results = map(_result, csv.DictReader(io.StringIO(data.decode(), newline="")))
             return cls(
                 dict(manifest["runtime"]),
-                {name: Profile(**profile) for name, profile in manifest["models"].items()},
-                [Case(**case) for case in manifest["cases"]],
+                {name: ModelProfile(**profile) for name, profile in manifest["models"].items()},
+                [TimingCase(**case) for case in manifest["cases"]],
                 {result.case: result for result in results},
             )
         except (AttributeError, KeyError, TypeError, ValueError, csv.Error) as error:
@@ -109,23 +109,23 @@ def _manifest(path: Path) -> dict[str, Any]:
             f"{path} has version {version!r}, and this kvferry reads version {VERSION}. "
             "Use the kvferry that wrote it, or collect into another folder."
         )
-    if manifest.pop("sha256", None) != _seal(manifest):
+    if manifest.pop("sha256", None) != _manifest_hash(manifest):
         raise _refusal(path, "has been edited: its contents don't match its hash")
     return manifest
 
 
-def _seal(manifest: dict[str, Any]) -> str:
+def _manifest_hash(manifest: dict[str, Any]) -> str:
     """Independent of spacing and of the order of keys."""
     return hashlib.sha256(json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
-def _result(row: dict[str, str]) -> Result:
+def _result(row: dict[str, str]) -> TimingResult:
     values: dict[str, Any] = {
         name: None if not row[name] else row[name] if name in _TEXT else json.loads(row[name].lower())
         for name in _COLUMNS
         if name != "status"
     }
-    return Result(Case(**{each.name: values.pop(each.name) for each in fields(Case)}), **values)
+    return TimingResult(TimingCase(**{each.name: values.pop(each.name) for each in fields(TimingCase)}), **values)
 
 
 def _refusal(path: Path, why: str) -> UsageError:

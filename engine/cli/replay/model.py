@@ -8,12 +8,11 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from kvferry.engine.cli.replay.trace import Request
-from kvferry.engine.layout.pool import KVPool
-from kvferry.engine.layout.spec import CacheSpec
+from kvferry.engine import CacheSpec, KVPool
+from kvferry.engine.cli.replay.trace import TraceRequest
 
 
-class Model:
+class SyntheticModel:
     """One layer, with a 32-bit K and V for each head and token."""
 
     def __init__(self, heads: int, block_tokens: int) -> None:
@@ -22,13 +21,13 @@ class Model:
         shape = len(self.spec.buffers), block_tokens, heads, 1
         self._factors = np.random.default_rng(0).integers(1 << 32, size=shape, dtype=np.uint32) | np.uint32(1)
 
-    def tokens(self, request: Request) -> list[int]:
+    def tokens(self, request: TraceRequest) -> list[int]:
         """Each block opens with the number of its prefix, so prompts agree exactly as far as their ids do."""
         tokens = [0] * request.length
         tokens[:: self.block_tokens] = request.prefixes
         return tokens
 
-    def kv(self, request: Request, pool: KVPool) -> Pages:
+    def kv(self, request: TraceRequest, pool: KVPool) -> ExpectedKV:
         """What this rank's pages should hold for a request.
 
         A value is the product of two odd numbers, one for its prefix and one for its place in the block.
@@ -36,10 +35,10 @@ class Model:
         """
         heads = pool.shard.heads(self.spec.buffers[0])
         keys = np.array(request.prefixes, dtype=np.uint32) * np.uint32(2) + np.uint32(1)
-        return Pages(pool, keys[:, None, None, None] * self._factors[:, None, :, heads.start : heads.stop])
+        return ExpectedKV(pool, keys[:, None, None, None] * self._factors[:, None, :, heads.start : heads.stop])
 
 
-class Pages:
+class ExpectedKV:
     """One request's KV on one rank, indexed [buffer, block, token, head, 1], beside the pool that should hold it."""
 
     def __init__(self, pool: KVPool, values: npt.NDArray[np.uint32]) -> None:

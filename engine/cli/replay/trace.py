@@ -20,7 +20,7 @@ from kvferry.engine.cli.errors import UsageError
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
-class Request(NamedTuple):
+class TraceRequest(NamedTuple):
     """`prefixes` has a number for each block. Two blocks have the same one if their ids, and all before, are equal."""
 
     length: int
@@ -32,7 +32,7 @@ class Trace:
     """The requests in file order, and the reuse that they allow, worked out from their ids alone."""
 
     block_tokens: int
-    requests: list[Request] = field(default_factory=list)
+    requests: list[TraceRequest] = field(default_factory=list)
     reusable_tokens: int = 0
     repeated_ids: int = 0
     _numbers: dict[tuple[int, Hashable], int] = field(default_factory=dict)
@@ -43,7 +43,7 @@ class Trace:
         return max(len(request.prefixes) for request in self.requests)
 
     @property
-    def roomy_blocks(self) -> int:
+    def blocks_without_eviction(self) -> int:
         """A pool of this many blocks never evicts."""
         return len(self._full) + 1
 
@@ -57,7 +57,7 @@ class Trace:
         shareable = prefixes[: (length - 1) // self.block_tokens]
         self.reusable_tokens += self.block_tokens * sum(number in self._full for number in shareable)
         self._full.update(prefixes[: length // self.block_tokens])
-        self.requests.append(Request(length, prefixes))
+        self.requests.append(TraceRequest(length, prefixes))
 
 
 def read_trace(path: str, block_tokens: int, limit: int | None) -> Trace:

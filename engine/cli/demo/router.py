@@ -1,4 +1,4 @@
-"""The demo's own process, which plays the router: it hands each request to both workers, and checks the answer."""
+"""The demo's own process, which acts as the router: it hands each request to both workers, and checks the answer."""
 
 from __future__ import annotations
 
@@ -8,21 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from kvferry.engine.cli.demo import report
-from kvferry.engine.cli.demo.script import Request, Settings
+from kvferry.engine.cli.demo.inputs import DemoRequest, DemoSettings
 from kvferry.engine.cli.demo.workers import decode_worker, prefill_worker
 from kvferry.engine.cli.errors import UsageError
 from kvferry.engine.cli.output import note, print_json, progress
-from kvferry.engine.cli.worker import Worker
+from kvferry.engine.cli.processes import WorkerProcess, WorkerSet
 
 _SLACK_TOKENS = 16  # the empty end of a request's last block
 
 
-def run_demo(settings: Settings, requests: Sequence[Request], *, as_json: bool) -> int:
+def run_demo(settings: DemoSettings, requests: Sequence[DemoRequest], *, as_json: bool) -> int:
     settings = settings._replace(model=_locate(settings.model))
-    with (
-        Worker(prefill_worker, settings, name="prefill") as prefill,
-        Worker(decode_worker, settings, name="decode") as decode,
-    ):
+    with WorkerSet() as workers:
+        prefill = workers.start(prefill_worker, settings, name="prefill")
+        decode = workers.start(decode_worker, settings, name="decode")
         with progress(total=len(requests), desc=f"loading {settings.model}", bar_format="{desc}"):
             from kvferry.engine.cli.demo.model import SingleProcess
 
@@ -55,11 +54,12 @@ def run_demo(settings: Settings, requests: Sequence[Request], *, as_json: bool) 
     return int(bool(wrong))
 
 
-def _serve(prefill: Worker, decode: Worker, id: str, tokens: list[int], fault_limit: int | None) -> dict[str, Any]:
+def _serve(
+    prefill: WorkerProcess, decode: WorkerProcess, id: str, tokens: list[int], fault_limit: int | None
+) -> dict[str, Any]:
     """One request. Decode hears of it after prefill has offered the KV, so that the transfer is timed alone."""
     request = {"id": id, "tokens": tokens, "fault_limit": fault_limit}
-    prefill.send(request)
-    offer = prefill.receive()
+    offer = prefill.exchange(request)
     decode.send({**request, "source": offer["source"]})
     result, after = decode.receive(), prefill.receive()
     faults = after["faults_injected"] + decode.receive()

@@ -5,24 +5,20 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from kvferry.engine import Engine, KVPool, RankGroup, Shard
 from kvferry.engine.cli.errors import UsageError
-from kvferry.engine.cli.replay.model import Model
-from kvferry.engine.layout.pool import KVPool, PoolTooLarge
-from kvferry.engine.layout.shard import Shard
-from kvferry.engine.runtime.engine import Engine
-from kvferry.engine.runtime.group import RankGroup
-from kvferry.engine.runtime.options import Transport
+from kvferry.engine.cli.replay.model import SyntheticModel
 from kvferry.transport.faults import FaultPlan
 
 
-class Settings(NamedTuple):
+class ReplaySettings(NamedTuple):
     prefill_ranks: int
     decode_ranks: int
     pool_blocks: int
     chunk_tokens: int
-    transport: Transport
+    transport: Literal["shm", "tcp"]
     max_repairs: int
     chances: Mapping[str, float]
     seed: int
@@ -40,7 +36,11 @@ class WatchedFaults(FaultPlan):
 
 
 async def open_side(
-    stack: AsyncExitStack, model: Model, settings: Settings, blocks: int, faults: list[WatchedFaults | None]
+    stack: AsyncExitStack,
+    model: SyntheticModel,
+    settings: ReplaySettings,
+    blocks: int,
+    faults: list[WatchedFaults | None],
 ) -> list[Engine]:
     """An engine for each entry of `faults`, with a pool of `blocks`."""
     leader = f"ipc://{stack.enter_context(tempfile.TemporaryDirectory(prefix='kvferry-'))}/leader"
@@ -50,7 +50,7 @@ async def open_side(
     for rank, plan in enumerate(faults):
         try:
             pool = KVPool.allocate(model.spec, blocks, model.block_tokens, shard=Shard(rank, len(faults)))
-        except PoolTooLarge as error:
+        except MemoryError as error:
             raise UsageError(f"{error}; give a smaller --pool-tokens or --limit") from None
         engine = Engine(
             pool,

@@ -6,15 +6,15 @@ from collections import defaultdict
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from kvferry.engine.cli.measure.case import Case
-from kvferry.engine.cli.measure.curve import Curve, break_even
-from kvferry.engine.cli.measure.table import Profile, Table
+from kvferry.engine.cli.estimate.curve import Curve, break_even
+from kvferry.engine.cli.measure.case import TimingCase
+from kvferry.engine.cli.measure.table import ModelProfile, TimingTable
 
 
 @dataclass(frozen=True)
 class Forecast:
-    series: Case
-    profile: Profile
+    series: TimingCase
+    profile: ModelProfile
     transfer: Curve
     recompute: Curve | None
 
@@ -35,9 +35,9 @@ class Forecast:
         }
 
 
-def forecasts(table: Table) -> list[Forecast]:
+def forecasts(table: TimingTable) -> list[Forecast]:
     """One for each set-up that has a timed transfer. A failed case plays no part."""
-    medians: defaultdict[Case, dict[int, float]] = defaultdict(dict)
+    medians: defaultdict[TimingCase, dict[int, float]] = defaultdict(dict)
     for case, result in table.results.items():
         if result.error is None and result.median_ms is not None:
             medians[case.series][case.tokens] = result.median_ms
@@ -46,7 +46,7 @@ def forecasts(table: Table) -> list[Forecast]:
         if series.kind == "transfer":
             profile, prefills = (
                 table.models[series.model],
-                medians.get(Case("recompute", series.model, 0, series.device)),
+                medians.get(TimingCase("recompute", series.model, 0, series.device)),
             )
             recompute = Curve.recompute(prefills) if prefills else None
             found.append(Forecast(series, profile, Curve.transfer(points, profile.size_bytes), recompute))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from kvferry.engine.cli.errors import CommandError
-from kvferry.engine.cli.worker import Link
+from kvferry.engine.cli.processes import MessagePipe
 from kvferry.engine.layout.sizing import free_bytes
 from kvferry.kernels import select
 from kvferry.kernels.table import Pages, Rows, Table
@@ -18,9 +18,9 @@ _BLOCK_BYTES = _ROWS * _HEADS * _WIDTH
 _POOL_BYTES = 9 << 29  # past 2^31 and 2^32, where offsets of 32 bits wrap
 
 
-def serve(link: Link, device: str) -> None:
+def serve(pipe: MessagePipe, device: str) -> None:
     try:
-        link.send(compare(torch.device(device)))
+        pipe.send(compare(torch.device(device)))
     except (ValueError, MemoryError, ImportError, RuntimeError) as error:
         raise CommandError(str(error) or repr(error)) from None
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kvferry.engine.cli.errors import UsageError
-from kvferry.engine.cli.measure.curve import Curve, break_even
-from kvferry.engine.cli.measure.forecast import Forecast
+from kvferry.engine.cli.estimate.curve import Curve, break_even
+from kvferry.engine.cli.estimate.forecast import Forecast
 
 _STEPS = 200
 

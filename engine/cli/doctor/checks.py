@@ -9,19 +9,20 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from kvferry.engine import CacheSpec
+from kvferry.engine.cli.doctor import kernel_check
 from kvferry.engine.cli.errors import CommandError
-from kvferry.engine.cli.measure import parity, runtime
-from kvferry.engine.cli.measure.case import Case
-from kvferry.engine.cli.measure.crew import Crew
-from kvferry.engine.cli.measure.models import Model
+from kvferry.engine.cli.measure import runtime
+from kvferry.engine.cli.measure.case import TimingCase
+from kvferry.engine.cli.measure.models import TimedModel
+from kvferry.engine.cli.measure.timer import CaseTimer
 from kvferry.engine.cli.output import format_bytes
-from kvferry.engine.cli.worker import Worker
+from kvferry.engine.cli.processes import WorkerSet, receive_all
 from kvferry.engine.layout.sizing import free_bytes
-from kvferry.engine.layout.spec import CacheSpec
 
 _SPEC = CacheSpec.attention("doctor", layers=1, kv_heads=2, head_dim=64, dtype=torch.bfloat16)
 _TOKENS = 40  # two whole blocks and part of a third
-_PATIENCE_S = 600.0
+_TIMEOUT_S = 600.0
 
 _NUMBA = "install a numba that supports this NumPy and Python; if its cache is at fault, set NUMBA_CACHE_DIR"
 _TRITON = "install the triton that this torch requires; on a GPU it needs a C compiler, and TRITON_INTERPRET unset"
@@ -76,36 +77,37 @@ def limits() -> dict[str, int | None]:
 def run_checks() -> Iterator[Check]:
     """Each runs in other processes, so that a crash in a library is only a failed check."""
     gpus, nixl = _gpus(), any(map(runtime.version, runtime.NIXL))
-    with Crew() as crew:
-        if (error := crew.load_kernels("cpu")) is not None:  # every transfer would fail, and with the wrong remedy
+    with WorkerSet() as workers:
+        timer = CaseTimer(workers)
+        if (error := timer.load_kernels("cpu")) is not None:  # every transfer would fail, and with the wrong remedy
             yield Check("kernels cpu", "failed", error, _NUMBA)
             yield Check(
                 "transports", "skipped", "they are tried with the cpu kernels", "mend those, and run this again"
             )
         else:
-            yield (shm := _transfer(crew, "transport shm", _REMEDIES["shm"], "shm"))
-            yield _transfer(crew, "transport shm, wrapped", _REMEDIES["shm"], "shm", wrapped=True)
-            yield (tcp := _transfer(crew, "transport tcp", _REMEDIES["tcp"], "tcp"))
+            yield (shm := _transfer(timer, "transport shm", _REMEDIES["shm"], "shm"))
+            yield _transfer(timer, "transport shm, wrapped", _REMEDIES["shm"], "shm", wrapped=True)
+            yield (tcp := _transfer(timer, "transport tcp", _REMEDIES["tcp"], "tcp"))
             if nixl:
-                yield _transfer(crew, "transport nixl", _REMEDIES["nixl"], "nixl")
+                yield _transfer(timer, "transport nixl", _REMEDIES["nixl"], "nixl")
             else:
                 yield Check("transport nixl", "skipped", "nixl is not installed", "for RDMA: pip install nixl")
             if "ok" in (shm.status, tcp.status):
-                yield from _kernels(crew, "shm" if shm.status == "ok" else "tcp", gpus)
+                yield from _kernels(timer, "shm" if shm.status == "ok" else "tcp", gpus)
             else:
                 yield Check("kernels", "skipped", "they are tried over shm or tcp", "mend one, and run this again")
             for gpu in gpus if nixl else ():
-                yield _transfer(crew, f"transport nixl, {gpu}", _REMEDIES["nixl"], "nixl", device=gpu)
+                yield _transfer(timer, f"transport nixl, {gpu}", _REMEDIES["nixl"], "nixl", device=gpu)
     yield from map(against_reference, gpus)
 
 
-def _kernels(crew: Crew, plane: str, gpus: list[str]) -> Iterator[Check]:
-    yield _transfer(crew, "kernels cpu", _NUMBA, plane, kernels="cpu")
+def _kernels(timer: CaseTimer, transport: str, gpus: list[str]) -> Iterator[Check]:
+    yield _transfer(timer, "kernels cpu", _NUMBA, transport, kernels="cpu")
     for gpu in gpus:
-        yield _transfer(crew, f"kernels triton, {gpu}", _TRITON, plane, device=gpu)
+        yield _transfer(timer, f"kernels triton, {gpu}", _TRITON, transport, device=gpu)
     if not gpus:
         if os.environ.get("TRITON_INTERPRET", "1") == "1":
-            yield _transfer(crew, "kernels triton, interpreted", _TRITON, plane, kernels="triton")
+            yield _transfer(timer, "kernels triton, interpreted", _TRITON, transport, kernels="triton")
         built = torch.version.cuda or torch.version.hip
         remedy = "check the driver and CUDA_VISIBLE_DEVICES" if built else "install a CUDA or ROCm build of torch"
         yield Check("kernels triton, on a GPU", "skipped", "torch finds no GPU", f"for a GPU: {remedy}")
@@ -114,18 +116,27 @@ def _kernels(crew: Crew, plane: str, gpus: list[str]) -> Iterator[Check]:
 def against_reference(device: str) -> Check:
     name = f"triton against the reference, {device}"
     try:
-        with Worker(parity.serve, device, name="kernel check") as worker:
-            size_bytes = worker.receive(_PATIENCE_S)
+        with WorkerSet() as workers:
+            [size_bytes] = receive_all([workers.start(kernel_check.serve, device, name="kernel check")], _TIMEOUT_S)
     except CommandError as error:
         return Check(name, "failed", " ".join(str(error).split()), _TRITON)
     return Check(name, "ok", f"equal bytes and digests, up to the highest block of {format_bytes(size_bytes)}")
 
 
 def _transfer(
-    crew: Crew, name: str, remedy: str, plane: str, *, device: str = "cpu", kernels: str = "auto", wrapped: bool = False
+    timer: CaseTimer,
+    name: str,
+    remedy: str,
+    transport: str,
+    *,
+    device: str = "cpu",
+    kernels: str = "auto",
+    wrapped: bool = False,
 ) -> Check:
-    case = Case("transfer", _SPEC.model, _TOKENS, device, plane, block_tokens=16, wrapped=wrapped, readback=True)
-    result = crew.measure(case, Model(_SPEC.model, _SPEC, _SPEC.layers, {}), 1, kernels=kernels)
+    case = TimingCase(
+        "transfer", _SPEC.model, _TOKENS, device, transport, block_tokens=16, wrapped=wrapped, readback=True
+    )
+    result = timer.measure(case, TimedModel(_SPEC.model, _SPEC, _SPEC.layers, {}), 1, kernels=kernels)
     if result.error is not None:
         return Check(name, "failed", result.error, remedy)
     return Check(

@@ -7,8 +7,8 @@ from importlib.util import find_spec
 from typing import Any
 
 from benchmarks.contenders.base import Contender
-from benchmarks.contenders.ferry import Ferry
 from benchmarks.contenders.gloo import Gloo
+from benchmarks.contenders.kvferry_engine import Kvferry
 from benchmarks.contenders.one_sided import Mooncake, Nixl, nixl_module
 
 BASELINE = "NIXL, tuned"
@@ -24,12 +24,12 @@ ENVIRONMENT = {
 
 
 @dataclass(frozen=True)
-class Entry:
+class ContenderSetup:
     kind: type[Contender]
     cases: dict[str, dict[str, Any]]
     environment: dict[str, str] = field(default_factory=dict)
 
-    def obstacle(self, *, isolated: bool) -> str | None:
+    def skip_reason(self, *, isolated: bool) -> str | None:
         """Why it can't run here."""
         if (self.kind is Nixl or self.cases["A"].get("transport") == "nixl") and nixl_module() is None:
             return "the nixl package is not installed"
@@ -40,32 +40,32 @@ class Entry:
         return None
 
 
-def _ferry(cases: str, **settings: Any) -> Entry:
-    return Entry(Ferry, dict.fromkeys(cases, settings))
+def _kvferry(cases: str, **settings: Any) -> ContenderSetup:
+    return ContenderSetup(Kvferry, dict.fromkeys(cases, settings))
 
 
 _POLLED_WRITE = {"polls": True, "write": True}
 
-ROSTER = {
-    "kvferry": _ferry("ABC"),
-    BASELINE: Entry(
+SETUPS = {
+    "kvferry": _kvferry("ABC"),
+    BASELINE: ContenderSetup(
         Nixl,
         {"A": {"polls": True}, "B": _POLLED_WRITE, "C": _POLLED_WRITE | {"pack": True}},
         {"UCX_TLS": "posix,self", "UCX_POSIX_ERROR_HANDLING": "y"},
     ),
-    "kvferry, readback=False": _ferry("ABC", readback=False),
-    "kvferry, wrapped": _ferry("A", wrapped=True),
-    "kvferry, wrapped, readback=False": _ferry("A", wrapped=True, readback=False),
-    "NIXL, stock": Entry(Nixl, {"A": {}, "B": {}, "C": {}}),
-    "kvferry over NIXL, wrapped": _ferry("A", wrapped=True, transport="nixl"),
-    "kvferry over TCP, wrapped": _ferry("ABC", wrapped=True, transport="tcp"),
-    "gloo (TCP)": Entry(
+    "kvferry, readback=False": _kvferry("ABC", readback=False),
+    "kvferry, wrapped": _kvferry("A", wrapped=True),
+    "kvferry, wrapped, readback=False": _kvferry("A", wrapped=True, readback=False),
+    "NIXL, stock": ContenderSetup(Nixl, {"A": {}, "B": {}, "C": {}}),
+    "kvferry over NIXL, wrapped": _kvferry("A", wrapped=True, transport="nixl"),
+    "kvferry over TCP, wrapped": _kvferry("ABC", wrapped=True, transport="tcp"),
+    "gloo (TCP)": ContenderSetup(
         Gloo, {"A": {"layers": 1, "blocks": 128}, "B": {"layers": 8, "blocks": 1}, "C": {"layers": 1, "blocks": 64}}
     ),
-    "NIXL over TCP": Entry(
+    "NIXL over TCP": ContenderSetup(
         Nixl, {"A": _POLLED_WRITE, "B": _POLLED_WRITE, "C": _POLLED_WRITE | {"pack": True}}, {"UCX_TLS": "tcp"}
     ),
-    "Mooncake (TCP)": Entry(
+    "Mooncake (TCP)": ContenderSetup(
         Mooncake,
         {"A": {"batch": 1024}, "B": {"write": True}, "C": {"write": True, "pack": True, "batch": 1024}},
         {"MC_TCP_ENABLE_CONNECTION_POOL": "1", "MC_TCP_LANES_PER_PEER": "16"},

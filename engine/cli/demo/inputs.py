@@ -20,7 +20,7 @@ QUESTIONS = (
 )
 
 
-class Settings(NamedTuple):
+class DemoSettings(NamedTuple):
     """What the three processes share."""
 
     model: str
@@ -30,17 +30,17 @@ class Settings(NamedTuple):
     store: str | None
 
 
-class Request(NamedTuple):
+class DemoRequest(NamedTuple):
     title: str
     prompt: str
     fault_limit: int | None
     """How many chunks the fault may hit. None is all of them, repairs included, which forces a recompute."""
 
 
-def script(prompts: Sequence[str] | None, *, faulty: bool) -> list[Request]:
+def make_requests(prompts: Sequence[str] | None, *, faulty: bool) -> list[DemoRequest]:
     titled = [(p, p) for p in prompts] if prompts else [(q, f"{NOTICE}\n\nQuestion: {q}") for q in QUESTIONS]
     limits: list[int | None] = [0] * len(titled)
     if faulty:
         first = int(len(titled) > 2)  # a clean transfer comes first, if there are enough to spare one
         limits[first : first + 2] = 1, None
-    return [Request(title, prompt, limit) for (title, prompt), limit in zip(titled, limits, strict=False)]
+    return [DemoRequest(title, prompt, limit) for (title, prompt), limit in zip(titled, limits, strict=False)]

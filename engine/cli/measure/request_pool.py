@@ -7,16 +7,14 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from kvferry.engine.extent import HOLE, Extent
+from kvferry.engine import CacheSpec, Extent, KVPool, Shard
+from kvferry.engine.extent import HOLE
 from kvferry.engine.layout import sizing
-from kvferry.engine.layout.pool import KVPool
-from kvferry.engine.layout.shard import Shard
-from kvferry.engine.layout.spec import CacheSpec
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class Pages:
+class RequestPool:
     """A pool just large enough for one request, whose blocks are in a random order."""
 
     def __init__(

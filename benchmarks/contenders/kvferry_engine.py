@@ -9,17 +9,20 @@ import numpy as np
 import torch
 
 from benchmarks.contenders.base import Contender
-from benchmarks.work import BLOCK_TOKENS, BLOCKS, HEAD_DIM, HEADS, LAYERS, Case
+from benchmarks.work import BLOCK_TOKENS, BLOCKS, HEAD_DIM, HEADS, LAYERS, TransferCase
 from kvferry.engine import CacheSpec, Engine, Extent, KVPool, RankGroup, Shard
 
 SPEC = CacheSpec.attention("llama-3-8b", layers=LAYERS, kv_heads=HEADS, head_dim=HEAD_DIM, dtype=torch.bfloat16)
 
+PRELOAD = "numba", __name__
+"""The modules that are slow to import, for a `WorkerSet` to load once. This one brings torch and the engine."""
 
-class Ferry(Contender):
+
+class Kvferry(Contender):
     """Settings: `wrapped`, and any of the engine's options."""
 
     @staticmethod
-    def receivers(case: Case) -> int:
+    def receivers(case: TransferCase) -> int:
         return HEADS // case.heads
 
     def allocate(self) -> list[torch.Tensor]:
@@ -39,14 +42,14 @@ class Ferry(Contender):
         self.ids = map(str, itertools.count())
         self.tokens = list(range(self.case.tokens))
         if self.sends:
-            self.line.send(self.engine.address)
+            self.pipe.send(self.engine.address)
         else:
-            self.source = self.line.receive()
-            for line in self.lines[1:]:
-                line.send(self.source)
+            self.source = self.pipe.receive()
+            for pipe in self.pipes[1:]:
+                pipe.send(self.source)
 
-    async def next_order(self) -> Any:
-        return await self.line.next()
+    async def next_message(self) -> Any:
+        return await self.pipe.receive_async()
 
     async def move(self, source: np.ndarray, target: np.ndarray) -> None:
         if self.sends:

@@ -12,7 +12,7 @@ from kvferry.engine.cli.replay.trace import Trace
 
 
 @dataclass
-class Tally:
+class ReplayCounts:
     requests: int = 0
     prompt_tokens: int = 0
     reused_tokens: int = 0
@@ -29,9 +29,9 @@ class Tally:
     latencies_s: list[float] = field(default_factory=list)
 
     def summary(self, trace: Trace) -> dict[str, Any]:
-        counts = {name: value for name, value in vars(self).items() if isinstance(value, int)}
+        totals = {name: value for name, value in vars(self).items() if isinstance(value, int)}
         percentiles = np.percentile(self.latencies_s, [50, 90, 99, 100]) * 1e3
-        return counts | {
+        return totals | {
             "hit_rate": self.reused_tokens / self.prompt_tokens,
             "trace_reusable_tokens": trace.reusable_tokens,
             "trace_hit_rate": trace.reusable_tokens / self.prompt_tokens,

@@ -1,0 +1,1 @@
+"""`kvferry estimate`: curves through a collected table's times, and their chart."""
