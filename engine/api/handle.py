@@ -79,9 +79,8 @@ class Handle:
 
     def __repr__(self) -> str:
         verdict = self._transfer.verdict
-        return (
-            f"<{self._transfer.key.role} {self.id!r}: {'pending' if verdict is None else verdict.reason or 'verified'}>"
-        )
+        state = "pending" if verdict is None else verdict.reason or "verified"
+        return f"<{self._transfer.key.role} {self.id!r}: {state}>"
 
 
 def transfer_of(handle: object, lifetime: Lifetime) -> ActiveTransfer:

@@ -14,9 +14,9 @@ from oracle import Truth, photograph, same, scramble
 from support import BLOCK_BYTES, SPEC, agreed, ferry, make_extent, make_pool, open_side, prompt, until
 
 from kvferry.engine import BlockingEngine
+from kvferry.engine.copy.device import CudaDevice
 from kvferry.engine.runtime import held
 from kvferry.engine.runtime.backlog import Backlog
-from kvferry.engine.copy.device import CudaDevice
 from kvferry.transport.faults import FaultPlan
 
 TOKENS, TRUTH = prompt(100), Truth(SPEC, 100)

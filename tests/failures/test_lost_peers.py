@@ -14,8 +14,8 @@ from party import PLANES, aftermath, halfway, request, soon
 from remote import footprint
 from support import BLOCK_BYTES, free_port, make_extent, prompt, until
 
-from kvferry.engine.protocol import limits
 from kvferry.engine.copy.copier import Copier
+from kvferry.engine.protocol import limits
 
 each_plane = pytest.mark.parametrize("plane", PLANES)
 

@@ -10,8 +10,8 @@ from party import PLANES, Script, aftermath, halfway, request, soon
 from support import BLOCK_BYTES, prompt, until
 
 from kvferry.engine import CacheSpec, PoolExhausted
-from kvferry.engine.runtime import worker
 from kvferry.engine.copy.copier import Copier
+from kvferry.engine.runtime import worker
 from kvferry.transport.faults import FaultPlan
 
 each_plane = pytest.mark.parametrize("plane", PLANES)

@@ -8,8 +8,8 @@ from sim_world import World
 from simulate import main, simulate
 
 from kvferry.engine.protocol.group.barrier import Barrier, tally
-from kvferry.engine.protocol.receive.ledger import Ledger
 from kvferry.engine.protocol.messages import Decision
+from kvferry.engine.protocol.receive.ledger import Ledger
 from kvferry.engine.protocol.receive.receive import Receive
 from kvferry.engine.protocol.transfer import Transfer
 
