@@ -40,6 +40,9 @@ class Inbox:
     def lost(self, link: int, detail: str, *, compatible: bool) -> None:
         self.report(self._node.link_lost, link, detail, Reason.PEER_LOST if compatible else Reason.INCOMPATIBLE)
 
+    def refused(self, link: int) -> None:
+        self.report(self._node.senders.refused, link)
+
     def other_version(self, link: int | None, error: VersionError) -> list[bytes]:
         node, config = self._node, self._node.context.config
         if error.version != version1.VERSION:  # an empty frame tells a caller this side's version

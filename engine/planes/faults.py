@@ -40,6 +40,9 @@ class FaultyEvents:
     def lost(self, link: int, detail: str, *, compatible: bool) -> None:
         self._events.lost(link, detail, compatible=compatible)
 
+    def refused(self, link: int) -> None:
+        self._events.refused(link)
+
     def idle(self) -> None:
         self._events.idle()
 

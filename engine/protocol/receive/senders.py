@@ -150,6 +150,9 @@ class Senders:
             sender.direct[link] = direct
             sender.wake()
 
+    def refused(self, link: int) -> None:
+        """Nothing listens where this link is dialled, for now."""
+
     def link_lost(self, link: int, reason: Reason, detail: str) -> None:
         sender, _ = self.by_link[link]
         if sender.is_store:  # it is in this process, so only its loads fail
