@@ -7,11 +7,12 @@ import zlib
 from functools import cache
 
 import msgpack
+import msgspec
 
-from kvferry.engine.protocol.messages import TAGS, WIRE_VERSION
-from kvferry.transport.codec import MAX_TEXT_CHARS, Codec, PeerError
+from kvferry.engine.protocol.messages import CODEC, WIRE_VERSION, Message
+from kvferry.transport.codec import MAX_ITEMS, MAX_TEXT_CHARS, PeerError
 
-CODEC = Codec(WIRE_VERSION, TAGS)
+TAGS = {kind.__struct_config__.tag: kind for kind in typing.get_args(Message)}
 
 
 def framed(batch, version=WIRE_VERSION):
@@ -38,7 +39,18 @@ def parts(kind):
         return "union", arguments
     if arguments:
         return ("list", arguments[:1]) if arguments[-1] is ... else ("record", arguments)
-    return ("record", tuple(typing.get_type_hints(kind).values())) if issubclass(kind, tuple) else ("leaf", ())
+    is_record = issubclass(kind, tuple | msgspec.Struct)
+    return ("record", tuple(typing.get_type_hints(kind).values())) if is_record else ("leaf", ())
+
+
+def built(kind, fields):
+    return tuple(fields) if typing.get_origin(kind) else kind(*fields)
+
+
+def plain(value):
+    """A record as nested tuples."""
+    value = msgspec.structs.astuple(value) if isinstance(value, msgspec.Struct) else value
+    return tuple(map(plain, value)) if isinstance(value, tuple) else value
 
 
 def conforms(value, kind):
@@ -46,8 +58,9 @@ def conforms(value, kind):
         case "union", kinds:
             return any(conforms(value, each) for each in kinds)
         case "list", [item]:
-            return type(value) is tuple and all(conforms(each, item) for each in value)
+            return type(value) is tuple and len(value) <= MAX_ITEMS and all(conforms(each, item) for each in value)
         case "record", fields:
+            value = msgspec.structs.astuple(value) if isinstance(value, msgspec.Struct) else value
             return isinstance(value, tuple) and len(value) == len(fields) and all(map(conforms, value, fields))
     if kind is float:
         return type(value) in (int, float) and 0 <= value < float("inf")
@@ -64,5 +77,5 @@ def example(kind):
         case "list", [item]:
             return (example(item),)
         case "record", fields:
-            return tuple.__new__(typing.get_origin(kind) or kind, map(example, fields))
+            return built(kind, map(example, fields))
     return next(iter(kind)) if issubclass(kind, enum.Enum) else {str: "id", bytes: b"bytes"}.get(kind) or kind(1)

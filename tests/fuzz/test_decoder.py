@@ -3,11 +3,10 @@
 import enum
 import pickle
 import tracemalloc
-import typing
 
 import msgpack
 import pytest
-from frame_checks import CODEC, check_frame, example, framed, parts
+from frame_checks import CODEC, TAGS, built, check_frame, example, framed, parts, plain
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -33,7 +32,7 @@ def values(kind):
         case "list", [item]:
             return st.lists(values(item), max_size=3).map(tuple)
         case "record", fields:
-            return st.tuples(*map(values, fields)).map(lambda row: tuple.__new__(typing.get_origin(kind) or kind, row))
+            return st.tuples(*map(values, fields)).map(lambda row: built(kind, row))
     return st.sampled_from(kind) if issubclass(kind, enum.Enum) else LEAVES[kind]
 
 
@@ -79,12 +78,12 @@ def test_a_frame_with_any_one_bit_flipped_is_refused(message):
     assert all(messages in (None, [message]) for messages in flipped)  # a number has more than one encoding
 
 
-@pytest.mark.parametrize("tag", m.TAGS)
+@pytest.mark.parametrize("tag", TAGS)
 def test_a_value_of_any_type_in_any_field_is_refused_or_valid(tag):
     odd = [None, True, 1, -1, 1 << 63, 0.5, -0.5, float("nan"), float("inf"), "send", "?", b"", [], [[]], {}, {"a": 1}]
     odd += ["x" * (MAX_TEXT_CHARS + 1), msgpack.ExtType(1, b""), msgpack.Timestamp(0)]
-    item = tag, *example(m.TAGS[tag])
-    assert check_frame(frame_of(item)) == [item[1:]]
+    item = tag, *plain(example(TAGS[tag]))
+    assert check_frame(frame_of(item)) == [example(TAGS[tag])]
     results = [check_frame(frame_of(replaced(item, path, value))) for path in places(item) for value in odd]
     assert results.count(None) > len(results) / 2
 
@@ -117,11 +116,16 @@ def test_a_frame_past_the_limit_is_refused_by_name():
         CODEC.decode(frame_of([25, 0, bytes(MAX_FRAME_BYTES)]))
 
 
-def test_a_frame_of_tiny_arrays_cannot_blow_up_memory():
-    frame = framed(b"\xdc\x00\x40" + (b"\xdc\xff\xff" + b"\x91\0" * 0xFFFF) * 64)
+TINY_ARRAYS = b"\xdc\x00\x40" + (b"\xdc\xff\xff" + b"\x91\0" * 0xFFFF) * 64
+TINY_SPANS = msgpack.packb([[3, "a", 0, "", 0, 0, b"", False, 0, [[b"", 0, 0, 0]] * 0xFFFF]] * 32)
+
+
+@pytest.mark.parametrize("batch", [TINY_ARRAYS, TINY_SPANS], ids=["arrays", "valid spans"])
+def test_a_frame_of_tiny_arrays_cannot_blow_up_memory(batch):
+    frame = framed(batch)
     tracemalloc.start()
     try:
-        with pytest.raises(PeerError, match=r"at most \d+ arrays"):
+        with pytest.raises(PeerError, match="array` of length 1"):
             CODEC.decode(frame)
         assert tracemalloc.get_traced_memory()[1] < 4 * len(frame)
     finally:

@@ -1,6 +1,7 @@
 """The parts of the manual that follow from the code. Run this file to write them anew."""
 
 import re
+import typing
 from collections import defaultdict
 from pathlib import Path
 
@@ -15,7 +16,7 @@ def diagram(table):
     """Events that change nothing are left out, but for a new attempt."""
     edges = defaultdict(list)
     for (state, event), target in table.items():
-        if target is not state or event is lifecycle.Event.FETCH:
+        if target is not state or event in (lifecycle.Event.FETCH, lifecycle.Event.RESTART):
             edges[state, target].append(event)
     [first] = {state for state, _ in edges} - {target for state, target in edges if target is not state}
     lines = [f"{state} --> {target}: {', '.join(events)}" for (state, target), events in edges.items()]
@@ -42,6 +43,7 @@ def limits_table():
         ("A verdict's `detail`", f"{limits.MAX_DETAIL_CHARS:,} characters", "The rest is left out."),
         ("Unacknowledged bytes on one link", f"{limits.WINDOW_CHUNKS} of the largest chunks", "That link alone waits."),
         ("A frame", f"{codec.MAX_FRAME_BYTES >> 20} MiB", "The connection is closed."),
+        ("A frame with several messages", f"{codec.MAX_BATCH_BYTES >> 10} KiB", bad_frame),
         ("An array in a frame", f"{codec.MAX_ITEMS:,} items", bad_frame),
         ("A text in a frame", f"{codec.MAX_TEXT_CHARS:,} characters", bad_frame),
         ("Nesting in a frame", "That of its message's fields", bad_frame),
@@ -51,10 +53,14 @@ def limits_table():
 def messages_table():
     ways = {messages.ToSender: "to the sender", messages.ToReceiver: "to the receiver", messages.InGroup: "in a group"}
     rows = [
-        (str(tag), f"`{kind.__name__}`", way, ", ".join(f"`{field}`" for field in kind._fields))
-        for tag, kind in messages.TAGS.items()
+        (
+            str(kind.__struct_config__.tag),
+            f"`{kind.__name__}`",
+            way,
+            ", ".join(f"`{name}`" for name in kind.__struct_fields__),
+        )
         for kinds, way in ways.items()
-        if issubclass(kind, kinds)
+        for kind in typing.get_args(kinds)
     ]
     return [f"The wire version is {messages.WIRE_VERSION}.", "", *table(("Tag", "Message", "Goes", "Fields"), *rows)]
 

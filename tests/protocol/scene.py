@@ -2,10 +2,10 @@
 
 from sim_hosts import Decode, Prefill, Request
 from sim_model import SPECS, Text
-from sim_network import CODEC, Network
+from sim_network import Network
 from sim_world import Side, World
 
-from kvferry.engine.protocol.messages import Done, Result
+from kvferry.engine.protocol.messages import CODEC, Done, Result
 from kvferry.transport.arena import Arena
 
 SPEC_NAMED = {spec.model: spec for spec in SPECS}

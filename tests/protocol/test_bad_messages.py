@@ -5,15 +5,17 @@ import random
 import typing
 from functools import cache
 
+import msgspec
 import numpy as np
 import zmq
 import zmq.asyncio
+from msgspec.structs import astuple
 from scene import Scene
-from sim_network import CODEC
 from support import open_side, prompt
 
 from kvferry.engine.protocol import actions as a
 from kvferry.engine.protocol import messages as m
+from kvferry.engine.protocol.messages import CODEC
 from kvferry.engine.verdict import Evidence, Reason
 
 TEXT = "\0" * 4096
@@ -47,11 +49,13 @@ def samples():
     return found
 
 
-def twisted(value, rng):
+def twisted(value, rng, fixed=False):
     """The same shape, with one part of it replaced."""
+    if isinstance(value, msgspec.Struct):
+        return type(value)(*twisted(astuple(value), rng, fixed=True))
     if not isinstance(value, tuple):
         return rng.choice(ODD.get(type(value), [value]))
-    if type(value) is tuple and len(value) != 2 and rng.random() < 0.3:
+    if type(value) is tuple and not fixed and len(value) != 2 and rng.random() < 0.3:
         return value * rng.choice((0, 3))
     at = rng.randrange(len(value) or 1)
     return tuple.__new__(type(value), [twisted(each, rng) if n == at else each for n, each in enumerate(value)])

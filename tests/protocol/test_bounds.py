@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from sim_network import CODEC
 
 from kvferry.engine import CacheSpec, Shard
 from kvferry.engine.extent import Prompt, Snapshot
@@ -11,6 +10,7 @@ from kvferry.engine.protocol import actions as a
 from kvferry.engine.protocol import limits
 from kvferry.engine.protocol import messages as m
 from kvferry.engine.protocol.context import Config
+from kvferry.engine.protocol.messages import CODEC
 from kvferry.engine.protocol.node import Node
 from kvferry.kernels.table import MAX_BLOCKS, MAX_DIGESTS
 from kvferry.transport.codec import MAX_FRAME_BYTES

@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+from msgspec.structs import replace
 from scene import CHUNK_BYTES, ROW_BYTES, Scene, first_attempt
 
 from kvferry.engine.protocol.messages import Done, Fetch, Result
@@ -12,7 +13,7 @@ ORDERS = list(itertools.permutations(range(3)))
 
 
 def total(done, size_bytes):
-    return done._replace(size_bytes=size_bytes)
+    return replace(done, size_bytes=size_bytes)
 
 
 # Each rewrites an honest answer of three chunks, and is followed by the tokens that may still be admitted.
@@ -26,10 +27,10 @@ WRONG_ANSWERS = {
     "whole, but claims nothing": (lambda r, done: [*r, total(done, 0)], 0),
     "success and no result": (lambda r, done: [done], 0),
     "success that attests 0 bytes": (lambda r, done: [total(done, 0)], 0),
-    "results that attest 0 bytes": (lambda r, done: [*(each._replace(size_bytes=0) for each in r), done], 0),
-    "an unknown span besides": (lambda r, done: [*r, r[0]._replace(span=7), done], 0),
-    "rows beyond the prompt": (lambda r, done: [*r[:2], r[2]._replace(start=48, stop=64), done], 0),
-    "no digests": (lambda r, done: [*r[:2], r[2]._replace(digests=b""), done], 0),
+    "results that attest 0 bytes": (lambda r, done: [*(replace(each, size_bytes=0) for each in r), done], 0),
+    "an unknown span besides": (lambda r, done: [*r, replace(r[0], span=7), done], 0),
+    "rows beyond the prompt": (lambda r, done: [*r[:2], replace(r[2], start=48, stop=64), done], 0),
+    "no digests": (lambda r, done: [*r[:2], replace(r[2], digests=b""), done], 0),
 }
 
 
@@ -120,7 +121,7 @@ def test_a_doubled_chunk_alone_is_fetched_again_wherever_it_comes(doubled):
 def test_a_range_outside_the_offer_is_refused_before_any_copy(change):
     def tamper(end, message):
         if type(message) is Fetch:  # behind a span that is in order
-            return [message._replace(spans=(*message.spans, message.spans[0]._replace(**change)))]
+            return [replace(message, spans=(*message.spans, message.spans[0]._replace(**change)))]
         return [message]
 
     scene = Scene(tamper=tamper, script=["slow copy"])

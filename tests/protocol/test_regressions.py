@@ -1,6 +1,7 @@
 """Bugs that were found in the protocol, each staged by hand so that no change of timing can hide it."""
 
 import pytest
+from msgspec.structs import replace
 from scene import Scene
 from sim_store import Store
 
@@ -51,7 +52,7 @@ def test_the_longest_id_fits_in_every_frame_that_quotes_it():
 def test_a_peers_spec_may_hold_text_that_utf8_cannot():
     def tamper(end, message):
         if type(message) is Welcome:
-            return [message._replace(spec=message.spec.replace(b'"encoding": ""', rb'"encoding": "\ud800"'))]
+            return [replace(message, spec=message.spec.replace(b'"encoding": ""', rb'"encoding": "\ud800"'))]
         return [message]
 
     assert Scene(tamper=tamper).transfer().reason == "incompatible"

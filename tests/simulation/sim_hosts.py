@@ -7,7 +7,7 @@ from sim_model import BLOCKS, Text, needed
 from sim_process import STORE
 
 from kvferry.engine import PrefixCache, Verdict
-from kvferry.engine.extent import HOLE, Prompt, Snapshot
+from kvferry.engine.extent import HOLE, Prompt, Snapshot, owner_of
 from kvferry.engine.protocol.messages import Key, Role
 
 
@@ -124,8 +124,8 @@ class Decode(Call):
     def _hold(self):
         if self.extent is None:
             self._reserve()
-        self.snapshot = self.extent._snapshot(self.pool)
-        self.extent._pin(writing=True)
+        self.snapshot = owner_of(self.extent).snapshot(self.pool)
+        owner_of(self.extent).began(writing=True)
         self.start_clock()
 
     def _reserve(self):
@@ -155,7 +155,7 @@ class Decode(Call):
         if extent is None:
             return
         verdict = Verdict(outcome.reason is None, outcome.tokens, outcome.reason)
-        extent._unpin(verdict)
+        owner_of(extent).received(self.pool, self.snapshot, verdict)
         self.cache.commit(extent, verdict)
         process.world.referee.resumes(self, extent.valid_tokens, "commit left")
         if self._later:

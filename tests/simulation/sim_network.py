@@ -1,9 +1,8 @@
 """Links between simulated processes. A healthy one keeps order and loses nothing, as the real ones do."""
 
-from kvferry.engine.protocol.messages import TAGS, WIRE_VERSION, Ack, Done, Result
-from kvferry.transport.codec import Codec
+from msgspec.structs import replace
 
-CODEC = Codec(WIRE_VERSION, TAGS)
+from kvferry.engine.protocol.messages import CODEC, Ack, Done, Result
 
 
 class End:
@@ -80,7 +79,7 @@ class Network:
         """What arrives in this message's place."""
         world, far = self._world, end.far
         if type(message) is Result:
-            twin = end.results.get(kind := (*message[:3], message.size_bytes))
+            twin = end.results.get(kind := (message.id, message.attempt, message.span, message.size_bytes))
             end.results[kind] = message
             if twin and world.fault(world.twin_faults, ("skip and duplicate",)):  # so the totals still add up
                 self._in_order(end, end.process.heard, [Ack(message.chunk)])
@@ -96,7 +95,7 @@ class Network:
                 case "garble":
                     return [self._garbled(message)]
         elif type(message) is Done and world.fault(world.frame_faults, ("wrong total",)):
-            return [message._replace(size_bytes=world.pick((0, message.size_bytes + 8, 2 * message.size_bytes)))]
+            return [replace(message, size_bytes=world.pick((0, message.size_bytes + 8, 2 * message.size_bytes)))]
         match world.fault(world.frame_faults, ("drop", "duplicate", "reorder", "delay")):
             case "drop":
                 self.lossy.append(end)
@@ -120,4 +119,4 @@ class Network:
             {"span": result.span ^ 1},
             {"start": result.start + 1, "stop": result.stop + 1},
         )
-        return result._replace(**self._world.pick(changes))
+        return replace(result, **self._world.pick(changes))

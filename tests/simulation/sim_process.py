@@ -1,4 +1,4 @@
-"""One simulated process: a real Node, in a shell that keeps the contract of `kvferry.engine.driver.driver`."""
+"""One simulated process: a real Node, and a stand-in that keeps the contract of its `Driver`."""
 
 import itertools
 
@@ -28,7 +28,7 @@ class Process:
         self.frozen_s = 0.0
         self.calls = {}  # by key, until they finish
         self.finished = []
-        self.rounds = {}
+        self.rounds, self.round_numbers = {}, itertools.count()
         self.staging = {}
         self.store = self.cache = self.free_blocks = None
         self.closing = False
@@ -133,7 +133,7 @@ class Process:
 
     def _perform(self, action):
         match action:
-            case a.Job() | a.Store():
+            case a.Job() | a.SavePrefix():
                 self._begin(action)
             case a.Finish():
                 self.world.referee.finished(self, action)
@@ -181,13 +181,13 @@ class Process:
             elif self.world.fault(self.world.copy_faults, ("failed copy",)):
                 self._report(work, None)
             else:
-                self._report(work, True if type(job) is a.Store else self._read(job))
+                self._report(work, True if type(job) is a.SavePrefix else self._read(job))
 
     def _report(self, work, digests):
         job = work.job
         del self._jobs[work]
         self.calls[job.key].copies -= 1
-        if type(job) is a.Store:
+        if type(job) is a.SavePrefix:
             self.node.saved(job.key, Outcome(job.tokens, None) if digests else Outcome(0, Reason.IO_ERROR), 0)
         else:
             self.node.copied(job, digests)

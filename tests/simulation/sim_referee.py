@@ -84,7 +84,7 @@ class Referee:
         """Only a rank whose group broke may differ, and it admits nothing."""
         group, outcome = call.process.node.group, finish.outcome
         floor = call.snapshot.floor if call.snapshot is not None and finish.key.role is Role.RECEIVE else 0
-        alone = group.broken is not None and outcome[1:3] == group.broken
+        alone = group.broken is not None and outcome[1:3] == (group.broken.reason, group.broken.detail)
         if alone and outcome.tokens > floor:
             raise Violation(f"agreement: {name} has lost its group, and admits {outcome.tokens} tokens")
         if outcome.reason is Reason.RANK_LOST and group.broken is None:

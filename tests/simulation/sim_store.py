@@ -13,7 +13,7 @@ from kvferry.kernels.table import Rows
 class Store:
     def __init__(self, process, link):
         self._process, self._link = process, link
-        self._tickets = itertools.count()
+        self._chunks = itertools.count()
         self.entries = {}  # by transfer id: the text, and how many of its tokens are here
         self.staging = {}
 
@@ -36,12 +36,12 @@ class Store:
         for index, span in enumerate(fetch.spans if tokens >= fetch.tokens or self.reads_before_it_knows() else ()):
             route = parse_route(span.lanes, config.spec, config.shard)
             for start in range(span.start, span.stop, 24):
-                rows, ticket = Rows(start, min(span.stop, start + 24), span.cell), next(self._tickets)
-                values = self.staging[ticket] = text.kv(route.group, rows, fetch.tokens)[:, columns(route.lanes)[0]]
+                rows, chunk = Rows(start, min(span.stop, start + 24), span.cell), next(self._chunks)
+                values = self.staging[chunk] = text.kv(route.group, rows, fetch.tokens)[:, columns(route.lanes)[0]]
                 size, digests = values.nbytes, digest(values, route.lanes, rows).tobytes()
                 if world.fault(world.chunk_faults, ("damaged on disk",)):
                     values[0, 0] ^= np.uint64(1)
-                replies.append(Result(fetch.id, fetch.attempt, index, *rows[:2], size, digests, ticket, ticket, b""))
+                replies.append(Result(fetch.id, fetch.attempt, index, *rows[:2], size, digests, chunk, chunk, b""))
                 total += size
         for reply in *replies, Done(fetch.id, fetch.attempt, total, min(tokens, fetch.tokens), None):
             process.node.handle(self._link, reply)

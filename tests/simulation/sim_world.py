@@ -244,4 +244,5 @@ class World:
 def _settle(process):
     finished = sorted(process.finished, key=lambda finish: finish.number)
     tags = [int.from_bytes(finish.key.id.encode(), "little") for finish in finished]
-    process.rounds[process.node.settle(tags)] = tags
+    process.rounds[number := next(process.round_numbers)] = tags
+    process.node.settle(number, tags)

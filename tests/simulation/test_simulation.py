@@ -61,8 +61,8 @@ def a_rank_decides_alone(patch):
 
 
 def an_old_attempts_frame_is_accepted(patch):
-    order = Receive._open_fetch
-    patch.setattr(Receive, "_open_fetch", lambda self, rank, attempt: order(self, rank, self._attempt))
+    original = Receive._open_fetch
+    patch.setattr(Receive, "_open_fetch", lambda self, rank, attempt: original(self, rank, len(self._attempts) - 1))
 
 
 def a_handle_finishes_while_a_copy_runs(patch):
