@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import asyncio
 import errno
 import ipaddress
 import os
 import secrets
 import socket
+import struct
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
@@ -16,8 +19,11 @@ from urllib.parse import urlsplit
 from kvferry.transport import forks
 
 MAX_PATH_BYTES = 107
+REST_S = 0.1
+"""How long a listener waits before it tries again, when the process is out of descriptors."""
 
 _BACKLOG = 1024
+_CREDENTIALS = struct.Struct("iII")
 
 
 class Ipc(NamedTuple):
@@ -31,6 +37,10 @@ class Ipc(NamedTuple):
     @property
     def abstract(self) -> bool:
         return self.path.startswith("@")
+
+    @property
+    def family(self) -> socket.AddressFamily:
+        return socket.AF_UNIX
 
     @property
     def sockaddr(self) -> str:
@@ -103,6 +113,26 @@ def parse(text: str) -> Address:
     return Tcp("0.0.0.0" if parts.hostname == "*" else parts.hostname, parts.port)
 
 
+async def connect(sock: socket.socket, address: Address) -> None:
+    """A tcp address must be resolved. The socket is left non-blocking."""
+    sock.setblocking(False)
+    if isinstance(address, Ipc):
+        sock.connect(address.sockaddr)  # a local connect succeeds or fails at once
+    else:
+        await asyncio.get_running_loop().sock_connect(sock, (address.host, address.port))
+
+
+class Credentials(NamedTuple):
+    pid: int
+    uid: int
+    gid: int
+
+
+def peer_of(sock: socket.socket) -> Credentials:
+    """Who is at the other end of a Unix socket."""
+    return Credentials(*_CREDENTIALS.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)))
+
+
 def ipc_folder() -> Path:
     folder = Path(tempfile.gettempdir())
     return folder if len(os.fsencode(folder)) <= MAX_PATH_BYTES - 50 else Path("/tmp")
@@ -131,7 +161,7 @@ class Listener:
 
     def __init__(self, address: Address) -> None:
         """A tcp address must be resolved."""
-        self.socket = socket.socket(socket.AF_UNIX if isinstance(address, Ipc) else address.family)
+        self.socket = socket.socket(address.family)
         self._file: Path | None = None
         try:
             if isinstance(address, Tcp):
@@ -161,3 +191,45 @@ class Listener:
             self._file.unlink(missing_ok=True)
             self._file = None
         self.socket.close()
+
+
+class Acceptor:
+    """Hands each caller of a listener to `admit`, as a non-blocking socket that it then owns.
+
+    With `own_user`, other users' callers are turned away from an abstract address, which has no file mode to guard it.
+    """
+
+    def __init__(self, listener: Listener, admit: Callable[[socket.socket], None], *, own_user: bool) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._socket = listener.socket
+        self._admit: Callable[[socket.socket], None] | None = admit
+        self._uid = (
+            os.getuid() if own_user and isinstance(listener.address, Ipc) and listener.address.abstract else None
+        )
+        self._resting: asyncio.TimerHandle | None = None
+        self._watch()
+
+    def close(self) -> None:
+        """Leaves the listener open."""
+        if self._resting is not None:
+            self._resting.cancel()
+        self._loop.remove_reader(self._socket.fileno())
+        self._admit = None
+
+    def _watch(self) -> None:
+        self._loop.add_reader(self._socket.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        try:
+            sock, _ = self._socket.accept()
+        except (BlockingIOError, ConnectionError):
+            return
+        except OSError:  # out of descriptors: the caller stays in the backlog, and would keep the loop spinning
+            self._loop.remove_reader(self._socket.fileno())
+            self._resting = self._loop.call_later(REST_S, self._watch)
+            return
+        if self._admit is None or (self._uid is not None and peer_of(sock).uid != self._uid):
+            sock.close()
+        else:
+            sock.setblocking(False)
+            self._admit(sock)

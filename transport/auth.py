@@ -8,7 +8,7 @@ import secrets
 import socket
 from collections.abc import Callable
 
-from kvferry.transport.address import Address, Ipc, Listener
+from kvferry.transport.address import Acceptor, Address, Ipc, Listener, connect
 from kvferry.transport.threads import in_thread
 
 HANDSHAKE_S = 10.0
@@ -16,7 +16,6 @@ MAX_CALLERS = 256
 """Unproven connections. Another one pushes out the oldest."""
 
 _NONCE_BYTES = _PROOF_BYTES = 32
-_REST_S = 0.1
 
 
 class AuthListener:
@@ -30,22 +29,9 @@ class AuthListener:
         self._callers: dict[asyncio.Task[None], socket.socket] = {}
         self.admitted = 0
         self.refused = 0
-        self._resting: asyncio.TimerHandle | None = None
-        self._watch()
+        self._acceptor = Acceptor(listener, self._accept, own_user=False)
 
-    def _watch(self) -> None:
-        self._loop.add_reader(self._listener.socket.fileno(), self._accept)
-
-    def _accept(self) -> None:
-        try:
-            sock, _ = self._listener.socket.accept()
-        except (BlockingIOError, ConnectionError):
-            return
-        except OSError:  # out of descriptors: the caller stays in the backlog, and would keep the loop spinning
-            self._loop.remove_reader(self._listener.socket.fileno())
-            self._resting = self._loop.call_later(_REST_S, self._watch)
-            return
-        sock.setblocking(False)
+    def _accept(self, sock: socket.socket) -> None:
         if len(self._callers) >= MAX_CALLERS:
             min(self._callers, key=asyncio.Task.cancelling).cancel()
         task = self._loop.create_task(self._challenge(sock))
@@ -66,9 +52,7 @@ class AuthListener:
             self.refused += 1
 
     async def close(self) -> None:
-        if self._resting is not None:
-            self._resting.cancel()
-        self._loop.remove_reader(self._listener.socket.fileno())
+        self._acceptor.close()
         self._listener.close()
         for task in self._callers:
             task.cancel()
@@ -81,13 +65,9 @@ async def connect_with_token(address: Address, token: bytes) -> socket.socket:
     loop = asyncio.get_running_loop()
     if not isinstance(address, Ipc) and address.ip is None:
         address = await in_thread(address.resolve)
-    sock = socket.socket(socket.AF_UNIX if isinstance(address, Ipc) else address.family)
+    sock = socket.socket(address.family)
     try:
-        sock.setblocking(False)
-        if isinstance(address, Ipc):
-            sock.connect(address.sockaddr)  # a local connect succeeds or fails at once
-        else:
-            await loop.sock_connect(sock, (address.host, address.port))
+        await connect(sock, address)
         await loop.sock_sendall(sock, hmac.digest(token, await read_exactly(sock, _NONCE_BYTES), "sha256"))
     except BaseException:
         sock.close()
