@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import operator
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from kvferry.engine.layout.buffers import Group
+from kvferry.engine.layout.checks import as_int, int_array
 from kvferry.engine.layout.pool import Epoch, KVPool
 from kvferry.engine.layout.spec import CacheSpec
 from kvferry.engine.verdict import Verdict
@@ -21,13 +21,7 @@ HOLE = -1
 
 
 def int_list(what: str, values: Iterable[int]) -> list[int]:
-    """A list, tuple, range, array or tensor of integers, as a list."""
-    try:
-        if isinstance(values, str | bytes):
-            raise TypeError(f"it is a {type(values).__name__}")
-        return array("q", values.tolist() if hasattr(values, "tolist") else values).tolist()
-    except (TypeError, OverflowError) as error:
-        raise ValueError(f"{what} must be a flat sequence of 64-bit integers: {error}") from None
+    return int_array(what, values).tolist()
 
 
 class Prompt:
@@ -53,11 +47,15 @@ class Prompt:
 
     def keys(self, lengths: Iterable[int]) -> Iterator[bytes]:
         """`key` of each of some ascending lengths, in one pass."""
-        chain, done = hashlib.sha256(self._seed), 0
+        chain, done = self.chain(), 0
         for length in lengths:
             chain.update(self._tokens[done:length])
             done = length
             yield chain.digest()
+
+    def chain(self) -> hashlib._Hash:
+        """The hash before the first token."""
+        return hashlib.sha256(self._seed)
 
 
 class Extent:
@@ -99,9 +97,9 @@ class Extent:
 
     @valid_tokens.setter
     def valid_tokens(self, tokens: int) -> None:
-        if not 0 <= operator.index(tokens) <= len(self.tokens):
+        if not 0 <= (tokens := as_int("valid_tokens", tokens)) <= len(self.tokens):
             raise ValueError(f"valid_tokens is {tokens}, but the extent has {len(self.tokens)} tokens")
-        self._valid = operator.index(tokens)
+        self._valid = tokens
 
     def table(self, group: str) -> list[int]:
         """One group's block ids."""
@@ -134,9 +132,13 @@ class BlockOwner:
         self._stated_valid = valid
 
     def snapshot(self, pool: KVPool) -> Snapshot:
+        """The host may have changed the extent's fields since they were checked, so they are checked again."""
         extent = self.extent
-        tables = {group.name: np.array(extent.table(group.name), dtype=np.int64) for group in pool.held_groups}
-        prompt, valid = Prompt(extent.tokens, extent.salt), extent.valid_tokens
+        tables = {
+            group.name: np.array(int_array("blocks", extent.table(group.name)), dtype=np.int64)
+            for group in pool.held_groups
+        }
+        prompt, valid = Prompt(int_array("tokens", extent.tokens), extent.salt), extent.valid_tokens
         held_from = {
             name: rows.held_from(tables[name], prompt.tokens, prompt.salt) for name, rows in pool.skipped.items()
         }
@@ -153,6 +155,8 @@ class BlockOwner:
 
     def began(self, *, writing: bool) -> None:
         """A transfer has started to use the blocks. Raises ValueError if it may not."""
+        if writing and (valid := self.extent.valid_tokens) > len(self.extent.tokens):
+            raise ValueError(f"valid_tokens is {valid}, but the extent has {len(self.extent.tokens)} tokens")
 
     def sent(self) -> None:
         """A send or a save has ended."""

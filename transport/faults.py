@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import random
 from collections import Counter
 from collections.abc import Mapping
+from numbers import Real
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -12,6 +15,8 @@ import numpy.typing as npt
 __all__ = ["KINDS", "FaultPlan"]
 
 KINDS = ("skip", "truncate", "duplicate", "skip_and_duplicate", "misroute", "flip_bit", "stale", "delay", "disconnect")
+
+_MAX_DELAY_S = 10 * 365 * 86400.0  # timers take no infinity
 
 
 class FaultPlan:
@@ -35,16 +40,16 @@ class FaultPlan:
     def __init__(
         self, chances: Mapping[str, float], seed: int = 0, *, delay_s: float = 0.05, limit: int | None = None
     ) -> None:
-        for kind, chance in chances.items():
+        for kind in chances:
             if kind not in KINDS:
                 raise ValueError(f"unknown fault {kind!r}; the kinds are {', '.join(KINDS)}")
-            if not 0 <= chance <= 1:
-                raise ValueError(f"the chance of {kind!r} must be from 0 to 1, not {chance}")
-        if not delay_s >= 0:
-            raise ValueError(f"delay_s can't be {delay_s}")
-        self.chances = dict(chances)
-        self.delay_s = delay_s
-        self.limit = limit
+        self.chances = {kind: _number(f"the chance of {kind!r}", chance, 0, 1) for kind, chance in chances.items()}
+        self.delay_s = min(_number("delay_s", delay_s, 0, math.inf), _MAX_DELAY_S)
+        count = math.inf if limit is None else _number("limit", limit, -math.inf, math.inf)
+        if math.isfinite(count) and not count.is_integer():
+            raise ValueError(f"limit must be a whole number, not {count}")
+        self.limit = int(count) if 0 <= count < math.inf else None
+        seed = _plain(seed)
         self.injected: Counter[str] = Counter()
         self._draws = random.Random(seed)
         self._places = random.Random(seed)  # used on the copying thread, so it must not disturb the draws
@@ -70,3 +75,20 @@ class FaultPlan:
         elif kind == "flip_bit":
             buffer[:] = chunk
             buffer[self._places.randrange(len(chunk))] ^= 1 << self._places.randrange(8)
+
+
+def _plain(value: Any) -> Any:
+    """The Python number in one of numpy's or torch's."""
+    return value.item() if getattr(value, "shape", None) == () else value
+
+
+def _number(name: str, value: object, least: float, most: float) -> float:
+    if isinstance(value := _plain(value), bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not this {type(value).__name__}")
+    try:
+        number = float(value)
+    except OverflowError:
+        raise ValueError(f"{name} is too large for a float") from None
+    if not least <= number <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, not {number}")
+    return number

@@ -14,6 +14,7 @@ from kvferry.engine.api.handle import Handle, transfer_of
 from kvferry.engine.api.loop_thread import LoopThread
 from kvferry.engine.api.options import Keywords
 from kvferry.engine.extent import Extent
+from kvferry.engine.layout.checks import MAX_SECONDS, as_float
 from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.sources.interface import Store
 from kvferry.engine.telemetry.reporting import Report
@@ -37,6 +38,8 @@ class BlockingHandle:
 
     def result(self, timeout: float | None = None) -> Verdict:
         """Wait for the verdict. After a TimeoutError the transfer goes on, and its pages are still in use."""
+        if timeout is not None:
+            timeout = min(as_float("timeout", timeout), MAX_SECONDS)
         if not self.done():
             self._thread.require_free_to_wait()
         if not self._ended.wait(timeout):

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
-from kvferry.engine.layout.checks import require_int
+from kvferry.engine.layout.checks import as_int, as_seconds, require_int
 from kvferry.engine.protocol.limits import MAX_RANKS
 from kvferry.transport import collective
 from kvferry.transport.address import Address, Tcp, parse
@@ -27,8 +26,8 @@ class RankGroup:
     leader: str
 
     def __post_init__(self) -> None:
-        require_int("size", self.size)
-        require_int("rank", self.rank, 0)
+        object.__setattr__(self, "size", require_int("size", self.size))
+        object.__setattr__(self, "rank", require_int("rank", self.rank, 0))
         if self.rank >= self.size:
             raise ValueError(f"rank {self.rank} is outside a group of {self.size}")
         if self.size > MAX_RANKS:
@@ -65,11 +64,7 @@ class RankGroup:
 
         `listen`, `secret` and `insecure` are as for an engine. Raises TimeoutError if a rank does not come.
         """
-        require_int("value", value, -(1 << 63))
-        if value >= 1 << 63:
-            raise ValueError(f"value must fit in 64 bits, unlike {value}")
-        if not isinstance(timeout_s, int | float) or not 0 < timeout_s < math.inf:
-            raise ValueError(f"timeout_s must be a positive number of seconds, not {timeout_s!r}")
+        value, timeout_s = as_int("value", value), as_seconds("timeout_s", timeout_s)
         check_secret(secret)
         if self.size == 1:
             return value

@@ -11,6 +11,7 @@ from kvferry.engine.api.lifetime import Lifetime
 from kvferry.engine.driver.active import ActiveTransfer
 from kvferry.engine.driver.meta import pack_meta
 from kvferry.engine.extent import Extent, owner_of
+from kvferry.engine.layout.checks import as_int
 from kvferry.engine.protocol.messages import Role
 from kvferry.engine.verdict import Verdict
 
@@ -57,7 +58,7 @@ class Handle:
         """Offer the first `tokens` of a send that began with `ready`. A `meta` replaces the one given before."""
         if self._transfer.key.role is not Role.SEND or self._transfer.store is not None:
             raise ValueError("only a send to another engine can advance")
-        packed = pack_meta(meta)
+        tokens, packed = as_int("tokens", tokens), pack_meta(meta)
         if not self.done() and not self._lifetime.closed:  # or else its verdict says why
             self._lifetime.running().advance(self._transfer, tokens, packed)
 

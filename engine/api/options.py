@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 import socket
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal, NamedTuple, TypedDict, get_args
 
 from kvferry.engine.api.group import RankGroup
-from kvferry.engine.layout.checks import require_int
+from kvferry.engine.layout.checks import as_limit, as_seconds, require_int
 from kvferry.engine.layout.pool import KVPool
 from kvferry.transport.address import Address, Tcp, parse, private_ipc
 from kvferry.transport.faults import FaultPlan
@@ -16,6 +16,8 @@ from kvferry.transport.security import check_secret, require_guard
 
 Transport = Literal["auto", "shm", "tcp", "nixl"]
 KernelChoice = Literal["auto", "cpu", "triton"]
+
+_MAX_CHUNK_BYTES = 1 << 42  # staging for larger chunks would not fit in a process's address space
 
 
 class Keywords(TypedDict, total=False):
@@ -58,21 +60,20 @@ class Options:
         for name, choices in ("transport", get_args(Transport)), ("kernels", get_args(KernelChoice)):
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {choices}, not {getattr(self, name)!r}")
-        for name, value in ("timeout_s", self.timeout_s), ("lease_s", self.offer_lease_s):
-            if not isinstance(value, int | float) or not 0 < value < math.inf:
-                raise ValueError(f"{name} must be a positive number of seconds, not {value!r}")
+        keep = partial(object.__setattr__, self)
+        keep("timeout_s", as_seconds("timeout_s", self.timeout_s))
+        keep("max_repairs", as_limit("max_repairs", self.max_repairs, 0))
+        keep("data_port", require_int("data_port", self.data_port, 0, 65535))
+        if self.lease_s is not None:
+            keep("lease_s", as_seconds("lease_s", self.lease_s))
+        if self.chunk_bytes is not None:
+            keep("chunk_bytes", require_int("chunk_bytes", self.chunk_bytes, 1, _MAX_CHUNK_BYTES))
         for name, kind in ("group", RankGroup), ("faults", FaultPlan):
             if not isinstance(getattr(self, name), kind | None):
                 raise ValueError(f"{name} must be a {kind.__name__}, not {getattr(self, name)!r}")
         for name in "readback", "insecure":
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")
-        require_int("max_repairs", self.max_repairs, 0)
-        if self.chunk_bytes is not None:
-            require_int("chunk_bytes", self.chunk_bytes)
-        require_int("data_port", self.data_port, 0)
-        if self.data_port > 65535:
-            raise ValueError(f"data_port must be at most 65535, not {self.data_port}")
         check_secret(self.secret)
         if self.listen is not None:
             parse(self.listen)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvferry.engine.driver.occupancy import Use
 from kvferry.engine.extent import BlockOwner, Snapshot
+from kvferry.engine.layout.checks import as_int
 from kvferry.engine.protocol.messages import Key
 from kvferry.engine.sources.interface import Store
 from kvferry.engine.verdict import Verdict
@@ -44,7 +44,7 @@ class ActiveTransfer:
 
     def offer(self, owner: BlockOwner, tokens: int) -> None:
         """Move `ready` on, or raise ValueError."""
-        if not self.ready <= (tokens := operator.index(tokens)) <= self.length:
+        if not self.ready <= (tokens := as_int("ready", tokens)) <= self.length:
             raise ValueError(f"the tokens offered must be from {self.ready} to {self.length}, not {tokens}")
         if tokens > (valid := owner.offerable()):
             raise ValueError(f"only {valid} tokens of this extent are valid, not {tokens}; commit them first")

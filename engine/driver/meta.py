@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
+from array import array
 from typing import Any
 
 import msgpack
 
 from kvferry.engine.protocol.limits import MAX_META_BYTES, MAX_META_DEPTH
+
+_NUMBERS = frozenset({int, float, bool, type(None)})
+_TOO_DEEP = f"it contains itself, or its nesting passes the limit of {MAX_META_DEPTH}"
 
 
 def pack_meta(meta: Any) -> bytes | None:
@@ -14,6 +20,7 @@ def pack_meta(meta: Any) -> bytes | None:
     if meta is None:
         return None
     try:
+        _require_bounded(meta)
         packed: bytes = msgpack.packb(meta, default=_plain)
         if len(packed) > MAX_META_BYTES:
             raise ValueError(f"it packs to {len(packed):,} bytes, and the limit is {MAX_META_BYTES:,}")
@@ -31,6 +38,39 @@ def unpack_meta(packed: bytes | None) -> Any:
         return None
 
 
+def _require_bounded(meta: Any) -> None:
+    """Refuse what is sure to be too large before packing it: a small object can repeat its parts without end."""
+    level, least_bytes = [meta], 0
+    for _ in range(2 * MAX_META_DEPTH + 3):  # an array and its list take a level each; `_unpack` has the exact limit
+        children: list[Any] = []
+        for value in level:
+            if type(value) in _NUMBERS:
+                continue
+            converts = hasattr(value, "tolist") and not isinstance(value, str | bytes | memoryview)
+            size = _least_bytes(value)
+            if least_bytes + size > MAX_META_BYTES:
+                raise ValueError(
+                    f"it packs to at least {least_bytes + size:,} bytes, and the limit is {MAX_META_BYTES:,}"
+                )
+            least_bytes += 0 if converts else size  # the next level counts an array's list
+            if converts:
+                children.append(value.tolist())
+            elif isinstance(value, dict | list | tuple):
+                children += itertools.chain(value, value.values()) if isinstance(value, dict) else value
+        if not (level := children):
+            return
+    raise ValueError(_TOO_DEEP)
+
+
+def _least_bytes(value: Any) -> int:
+    """A byte for each character or item, without looking at any."""
+    if isinstance(value, str | bytes | bytearray | dict | list | tuple | array):
+        return len(value)
+    if isinstance(value, memoryview):
+        return value.nbytes
+    return sum(itertools.accumulate(getattr(value, "shape", ()), operator.mul)) if hasattr(value, "tolist") else 0
+
+
 def _unpack(packed: bytes) -> Any:
     meta = msgpack.unpackb(packed, strict_map_key=False)
     level = [meta]
@@ -38,7 +78,7 @@ def _unpack(packed: bytes) -> Any:
         containers = (each.values() if type(each) is dict else each for each in level if type(each) in (dict, list))
         if not (level := [child for children in containers for child in children]):
             return meta
-    raise ValueError(f"its nesting passes the limit of {MAX_META_DEPTH}")
+    raise ValueError(_TOO_DEEP)
 
 
 def _plain(value: Any) -> Any:

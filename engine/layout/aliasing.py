@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping
 
 import torch
 
@@ -19,14 +20,8 @@ def block_spaces(spec: CacheSpec, views: Mapping[str, torch.Tensor]) -> dict[str
     spaces = {group.name: group.name for group in spec.groups}
     axes = {name: _axes(name, view) for name, view in views.items()}
     starts = sorted((view.data_ptr(), name) for name, view in views.items())
-    for position, (start, name) in enumerate(starts):
-        end = start + sum(stride * (size - 1) for stride, size, _ in axes[name])
-        for other_start, other in starts[position + 1 :]:
-            if other_start > end:
-                break
-            block = _block_at(axes[name], other_start - start)
-            if block is None:
-                continue
+    for position, (_, name) in enumerate(starts):
+        for other, block in _starting_within(axes[name], starts, position):
             if groups[name] == groups[other]:
                 raise ValueError(f"views {name!r} and {other!r} overlap, and are in one group")
             if block or _block_stride(views[name]) != _block_stride(views[other]):
@@ -52,13 +47,21 @@ def _axes(name: str, view: torch.Tensor) -> list[tuple[int, int, int]]:
     return [*sorted(axes, reverse=True), (1, item, view.dim())]
 
 
-def _block_at(axes: list[tuple[int, int, int]], offset: int) -> int | None:
-    """The block that owns the byte at this offset from the view's start, if the view covers that byte."""
-    block = 0
-    for stride, size, axis in axes:
-        index, offset = divmod(offset, stride)
-        if index >= size:
-            return None
-        if axis == 0:
-            block = index
-    return block
+def _starting_within(
+    axes: list[tuple[int, int, int]], starts: list[tuple[int, str]], position: int
+) -> Iterator[tuple[str, int]]:
+    """The later views whose first byte is covered by the one at this position, each with the block that owns it."""
+    start, index = starts[position][0], position + 1
+    end = start + sum(stride * (size - 1) for stride, size, _ in axes)
+    while index < len(starts) and starts[index][0] <= end:
+        address, other = starts[index]
+        block, offset, gap = 0, address - start, end + 1 - address
+        for stride, size, axis in axes:
+            step, offset = divmod(offset, stride)
+            if step >= size:  # in a gap, where all the other layers of an interleaved pool start: skip them at once
+                index = bisect_left(starts, (address + gap, ""), index + 1)
+                break
+            block, gap = step if axis == 0 else block, min(gap, stride - offset)
+        else:
+            yield other, block
+            index += 1

@@ -46,7 +46,7 @@ class Group:
             raise ValueError(f"a group needs a name, not {self.name!r}")
         if self.kind not in tuple(RULES):
             raise ValueError(f"group {self.name!r}: kind must be one of {tuple(RULES)}, not {self.kind!r}")
-        require_int(f"group {self.name!r}: tokens", self.tokens)
+        object.__setattr__(self, "tokens", require_int(f"group {self.name!r}: tokens", self.tokens))
         if not self.rules.takes_size and self.tokens != 1:
             raise ValueError(f"group {self.name!r}: a {self.kind} group takes no `tokens`")
 
@@ -81,9 +81,8 @@ class Buffer:
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
             raise ValueError(f"a buffer needs a name, not {self.name!r}")
-        require_int(f"buffer {self.name!r}: layer", self.layer, 0)
-        require_int(f"buffer {self.name!r}: heads", self.heads)
-        require_int(f"buffer {self.name!r}: width", self.width)
+        for name, least in ("layer", 0), ("heads", 1), ("width", 1):
+            object.__setattr__(self, name, require_int(f"buffer {self.name!r}: {name}", getattr(self, name), least))
         if self.heads > MAX_INDEX:
             raise ValueError(f"buffer {self.name!r}: at most {MAX_INDEX} heads, not {self.heads}")
         if not isinstance(self.dtype, torch.dtype):

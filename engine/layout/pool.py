@@ -12,7 +12,7 @@ import torch
 from kvferry.engine.layout import sizing
 from kvferry.engine.layout.aliasing import block_spaces
 from kvferry.engine.layout.buffers import Buffer
-from kvferry.engine.layout.checks import require_int
+from kvferry.engine.layout.checks import as_float, as_limit
 from kvferry.engine.layout.geometry import Geometry, Place
 from kvferry.engine.layout.ownership import Ownership
 from kvferry.engine.layout.shard import Shard
@@ -109,19 +109,15 @@ class KVPool:
         if sizer.unsized and max_tokens is None and max_bytes is None and free_memory_fraction is None:
             raise ValueError(f"size {sizer.unsized} with num_blocks, max_tokens, max_bytes or free_memory_fraction")
         free = sizing.free_bytes(device)
-        tokens = _NO_LIMIT
-        if max_tokens is not None:
-            require_int("max_tokens", max_tokens)
-            tokens = max_tokens
+        tokens = _NO_LIMIT if max_tokens is None else as_limit("max_tokens", max_tokens)
         if max_bytes is not None:
-            require_int("max_bytes", max_bytes)
-            tokens = sizer.tokens_within(max_bytes, tokens)
+            tokens = sizer.tokens_within(as_limit("max_bytes", max_bytes), tokens)
         if free_memory_fraction is not None:
-            if not 0 < free_memory_fraction <= 1:
-                raise ValueError(f"free_memory_fraction must be above 0 and at most 1, not {free_memory_fraction}")
-            tokens = sizer.tokens_within(int(free * free_memory_fraction), tokens)
+            if not 0 < (fraction := as_float("free_memory_fraction", free_memory_fraction)) <= 1:
+                raise ValueError(f"free_memory_fraction must be above 0 and at most 1, not {fraction}")
+            tokens = sizer.tokens_within(int(free * fraction), tokens)
         if agree is not None:
-            tokens = agree(tokens)
+            tokens = as_limit("the result of `agree`", agree(tokens), 0)
         counts = sizer.blocks(tokens)
         if not tokens or not all(counts.values()):
             raise ValueError(f"these limits allow {tokens:,} tokens, too few for one block of each group: {counts}")

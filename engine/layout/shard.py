@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import KW_ONLY, InitVar, dataclass
+from functools import cached_property
 
-from kvferry.engine.layout.buffers import Buffer
-from kvferry.engine.layout.checks import require_int
+from kvferry.engine.layout.buffers import MAX_INDEX, Buffer
+from kvferry.engine.layout.checks import int_array, require_int
 from kvferry.engine.layout.spec import CacheSpec
 
 
@@ -21,21 +22,23 @@ class Shard:
     cp_size: InitVar[int] = 1
 
     def __post_init__(self, cp_size: int) -> None:
-        if cp_size != 1:
+        if require_int("cp_size", cp_size) != 1:
             raise ValueError("context parallelism is not supported: every rank must hold all tokens of its heads")
-        require_int("tp_size", self.tp_size)
-        require_int("tp_rank", self.tp_rank, 0)
+        object.__setattr__(self, "tp_size", require_int("tp_size", self.tp_size))
+        object.__setattr__(self, "tp_rank", require_int("tp_rank", self.tp_rank, 0))
         if self.tp_rank >= self.tp_size:
             raise ValueError(f"tp_rank {self.tp_rank} is outside tp_size {self.tp_size}")
         if self.layers is not None:
-            layers = list(self.layers)
-            for layer in layers:
-                require_int("a layer", layer, 0)
-            object.__setattr__(self, "layers", tuple(sorted(set(layers))))
+            layers = {require_int("each of the layers", n, 0) for n in int_array("layers", self.layers, 2 * MAX_INDEX)}
+            object.__setattr__(self, "layers", tuple(sorted(layers)))
+
+    @cached_property
+    def _layer_set(self) -> frozenset[int]:
+        return frozenset(self.layers or ())
 
     def heads(self, buffer: Buffer) -> range:
         """This rank's heads of a buffer. Where ranks outnumber heads, neighbours hold the same one."""
-        if self.layers is not None and buffer.layer not in self.layers:
+        if self.layers is not None and buffer.layer not in self._layer_set:
             return range(0)
         if buffer.replicated:
             return range(buffer.heads)

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import torch
 
-from kvferry.engine.layout.checks import require_int
+from kvferry.engine.layout.checks import as_limit
 from kvferry.engine.layout.shard import Shard
 from kvferry.engine.layout.spec import CacheSpec
 
@@ -30,11 +30,10 @@ def per_group(what: str, value: PerGroup | None, spec: CacheSpec) -> dict[str, i
     if value is None:
         return {}
     values = dict(value) if isinstance(value, Mapping) else dict.fromkeys(names, value)
-    for name, number in values.items():
+    for name in values:
         if name not in names:
             raise ValueError(f"{what} names group {name!r}, but the spec's groups are {names}")
-        require_int(what, number)
-    return values
+    return {name: as_limit(what, number) for name, number in values.items()}
 
 
 def block_rows(spec: CacheSpec, block_tokens: PerGroup | None) -> dict[str, int]:

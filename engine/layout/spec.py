@@ -7,6 +7,7 @@ import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any, Self
 
 import torch
@@ -35,12 +36,13 @@ class CacheSpec:
             raise ValueError(f"model must name the weights, such as 'llama-3-8b@r1', not {model!r}")
         if not isinstance(encoding, str):
             raise ValueError(f"encoding must be a string, not {encoding!r}")
+        buffers, groups = tuple(islice(buffers, MAX_INDEX + 1)), tuple(islice(groups, MAX_INDEX + 1))
+        if not 0 < len(buffers) <= MAX_INDEX:
+            raise ValueError(f"a spec has 1 to {MAX_INDEX} buffers, not {'more' if buffers else 0}")
         object.__setattr__(self, "model", model)
         object.__setattr__(self, "buffers", tuple(sorted(buffers, key=lambda buffer: (buffer.layer, buffer.name))))
-        object.__setattr__(self, "groups", tuple(groups))
+        object.__setattr__(self, "groups", groups)
         object.__setattr__(self, "encoding", encoding)
-        if not 0 < len(self.buffers) <= MAX_INDEX:
-            raise ValueError(f"a spec has 1 to {MAX_INDEX} buffers, not {len(self.buffers)}")
         declared = [group.name for group in self.groups]
         for what, names in ("buffers", sorted(buffer.name for buffer in self.buffers)), ("groups", sorted(declared)):
             for name, following in zip(names, names[1:], strict=False):  # noqa: RUF007
@@ -55,8 +57,8 @@ class CacheSpec:
         cls, model: str, *, layers: int, kv_heads: int, head_dim: int, dtype: torch.dtype, encoding: str = ""
     ) -> Self:
         """Plain full attention: buffers "0.k", "0.v", "1.k" and so on, in one group named "full"."""
-        for name, value in ("layers", layers), ("kv_heads", kv_heads), ("head_dim", head_dim):
-            require_int(name, value)
+        layers = require_int("layers", layers, 1, MAX_INDEX // 2)
+        kv_heads, head_dim = require_int("kv_heads", kv_heads), require_int("head_dim", head_dim)
         buffers = [Buffer(f"{n}.{role}", n, "full", kv_heads, head_dim, dtype) for n in range(layers) for role in "kv"]
         return cls(model, buffers, [Group("full")], encoding)
 

@@ -6,6 +6,7 @@ names its path from the root. Blocks are released from the last to the first, so
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -13,11 +14,13 @@ from typing import Any
 
 import torch
 
-from kvferry.engine.extent import HOLE, Extent, Prompt, int_list, owner_of
+from kvferry.engine.extent import HOLE, Extent, int_list, owner_of
 from kvferry.engine.layout.buffers import Group
+from kvferry.engine.layout.checks import MAX_TOKENS, as_int, int_array
 from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.reuse.allocator import Allocator, PoolExhausted
-from kvferry.engine.reuse.reservation import CachedRequest, Checkpoint, Reservation
+from kvferry.engine.reuse.keys import PrefixKeys
+from kvferry.engine.reuse.reservation import CachedRequest, Checkpoint, Releases, Reservation
 from kvferry.engine.verdict import Verdict
 
 
@@ -25,6 +28,7 @@ class PrefixCache:
     """Allocates a pool's blocks, and shares those that were computed here or verified by every rank.
 
     The same calls in the same order give the same blocks: nothing reads a clock. Use it from one thread.
+    Each call checks its arguments before it changes anything.
     """
 
     def __init__(self, pool: KVPool) -> None:
@@ -41,7 +45,7 @@ class PrefixCache:
         }
         self._blocks = {name: spaces[space] for name, space in pool.block_spaces.items()}
         self._epoch = pool.epoch
-        self._closing: list[CachedRequest] = []
+        self._releases = Releases()
 
     @property
     def free_blocks(self) -> Any:
@@ -51,20 +55,21 @@ class PrefixCache:
 
     def match(self, tokens: Iterable[int], *, salt: bytes) -> int:
         """How many leading tokens are cached, in every group."""
+        tokens = int_array("tokens", tokens)
+        keys = PrefixKeys(tokens, salt, self._grain)
         self._follow_pool()
-        prompt = Prompt(int_list("tokens", tokens), salt)
-        return self._lookup(self._keys(prompt, 0, len(prompt)), len(prompt))[0]
+        return self._lookup(keys, len(tokens))[0]
 
     def reserve(self, tokens: Iterable[int], *, salt: bytes) -> Reservation:
         """Pin the cached prefix and allocate the rest, or raise PoolExhausted and change nothing.
 
         The last token's block is never taken from the cache, so the model can compute that token in place.
         """
+        request = CachedRequest(tokens, salt, self._grain, self.pool, self._release)
         self._follow_pool()
         self._reap()
-        request = CachedRequest(tokens, salt, self.pool, self._release)
-        length = len(request.tokens)
-        hit, cached = self._lookup(self._keys(Prompt(request.tokens, salt), 0, length), length - 1)
+        request.epoch, length = self._epoch, len(request.tokens)  # following the pool may have begun a new one
+        hit, cached = self._lookup(request.keys, length - 1)
         pinned = [(self._blocks[name], block) for name, table in cached.items() for block in table if block != HOLE]
         fresh = {name: -(-length // size) - hit // size for name, size in self._block_tokens.items()}
         fresh |= dict.fromkeys(self._states, 1)
@@ -84,10 +89,11 @@ class PrefixCache:
 
         They are not valid until `commit_computed` says so.
         """
-        self._reap()
-        request, tokens = self._own(extent), int_list("tokens", tokens)
+        tokens, request = int_list("tokens", tokens), self._own(extent)
         request.require_unsent()
-        length = len(request.tokens) + len(tokens)
+        if (length := len(request.tokens) + len(tokens)) > MAX_TOKENS:
+            raise ValueError(f"an extent may have at most {MAX_TOKENS:,} tokens, not {length:,}")
+        self._reap()
         fresh = {name: -(-length // size) - len(request.tables[name]) for name, size in self._block_tokens.items()}
         self._require(fresh, Counter())
         self._grow(request, fresh)
@@ -99,7 +105,7 @@ class PrefixCache:
         The verdict must be the very one that this extent's last receive returned.
         """
         request = self._own(extent)
-        if any(verdict is each for each in request.harmless):
+        if id(verdict) in request.harmless:
             return
         if verdict is None or verdict is not request.verdict:
             raise ValueError("this is not the verdict of this extent's last receive")
@@ -124,7 +130,7 @@ class PrefixCache:
 
         Every row from `start` to `end` must be written, in window groups too, and recurrent state must be at `end`.
         """
-        request = self._own(extent)
+        start, end, request = as_int("start", start), as_int("end", end), self._own(extent)
         request.require_settled()
         valid = request.valid
         if not 0 <= start <= end <= len(request.tokens):
@@ -164,27 +170,26 @@ class PrefixCache:
         self._follow_pool()
         return request
 
-    def _keys(self, prompt: Prompt, start: int, stop: int) -> dict[int, bytes]:
-        """The key of each position after `start` at which a block of some group can end."""
-        ends = range(start + self._grain, stop + 1, self._grain)
-        return dict(zip(ends, prompt.keys(ends), strict=True))
-
-    def _lookup(self, keys: Mapping[int, bytes], limit: int) -> tuple[int, dict[str, list[int]]]:
+    def _lookup(self, keys: PrefixKeys, limit: int) -> tuple[int, dict[str, list[int]]]:
         """The longest hit within the limit, and each group's table for it."""
         found: dict[str, list[int]] = {}
-        for group in self._paged:
+        for group in sorted(self._paged, key=lambda group: group.rules.slides):  # the others cut the limit short
             size, find = self._block_tokens[group.name], self._blocks[group.name].find
             table = found[group.name] = []
             for end in range(size, limit + 1, size):
-                block = find((group.name, keys[end]))
+                block = find((group.name, keys.at(end)))
                 if block is None and not group.rules.slides:
                     limit = end - size
                     break
                 table.append(HOLE if block is None else block)
+        # The holes before each block, so that trying a hit does not walk its window.
+        holes = {name: [0, *itertools.accumulate(block == HOLE for block in table)] for name, table in found.items()}
         for hit in range(limit - limit % self._step, 0, -self._step):
-            slots = {name: self._blocks[name].find((name, keys[hit])) for name in self._states}
+            slots = {name: self._blocks[name].find((name, keys.at(hit))) for name in self._states}
+            if None in slots.values():
+                continue
             needed = {group.name: self._needed(group, hit) for group in self._paged}
-            if None not in slots.values() and not any(HOLE in found[name][part] for name, part in needed.items()):
+            if all(holes[name][part.start] == holes[name][part.stop] for name, part in needed.items()):
                 tables = {name: [HOLE] * part.start + found[name][part] for name, part in needed.items()}
                 return hit, tables | {name: [slot] for name, slot in slots.items() if slot is not None}
         return 0, {name: [] for name in self._blocks}
@@ -219,13 +224,12 @@ class PrefixCache:
         # Without the state and the windows at their end, the blocks could serve nobody.
         if (self._states and stop != valid) or not self._has_windows(request, stop):
             return
-        keys = self._keys(Prompt(request.tokens, request.salt), shared, stop)
-        if (slots := self._save_state(request, keys[stop])) is None:
+        if (slots := self._save_state(request, request.keys.at(stop))) is None:
             return
         for name, size in self._block_tokens.items():
             first = max(shared // size, -(-request.held_from.get(name, 0) // size))
             for index in range(first, stop // size):
-                self._blocks[name].publish((name, keys[(index + 1) * size]), request.tables[name][index])
+                self._blocks[name].publish((name, request.keys.at((index + 1) * size)), request.tables[name][index])
         self._unpin_slots(request.checkpoint.slots)
         request.checkpoint = Checkpoint(stop, slots, dict(request.held_from))
 
@@ -263,23 +267,21 @@ class PrefixCache:
             self._blocks[name].unpin(slot)
 
     def _release(self, request: CachedRequest) -> None:
-        self._closing.append(request)
+        self._releases.add(request)
         self._reap()
 
     def _reap(self) -> None:
-        """Free the released extents that no transfer pins any longer."""
-        closing, self._closing = self._closing, []
-        for request in closing:
-            if request.transfers:
-                self._closing.append(request)
-                continue
-            keys = self._keys(Prompt(request.tokens, request.salt), 0, request.checkpoint.tokens)
-            self._unpin_slots(request.checkpoint.slots)
-            self._unpin_slots({name: request.tables[name][0] for name in self._states})
-            for name, size in self._block_tokens.items():
-                blocks = self._blocks[name]
-                for index, block in reversed(list(enumerate(request.tables[name], start=1))):
-                    if block != HOLE:
-                        blocks.unpin(block)
-                        # If another request's copy won, it must outlive the blocks that this one cached after it.
-                        blocks.refresh((name, keys.get(index * size)))
+        for request in self._releases.take_idle():
+            self._free(request)
+
+    def _free(self, request: CachedRequest) -> None:
+        self._unpin_slots(request.checkpoint.slots)
+        self._unpin_slots({name: request.tables[name][0] for name in self._states})
+        for name, size in self._block_tokens.items():
+            blocks, table = self._blocks[name], request.tables[name]
+            for index in range(len(table), 0, -1):
+                if table[index - 1] != HOLE:
+                    blocks.unpin(table[index - 1])
+                    # If another request's copy won, it must outlive the blocks that this one cached after it.
+                    if index * size <= request.checkpoint.tokens:
+                        blocks.refresh((name, request.keys.at(index * size)))

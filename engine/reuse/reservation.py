@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NoReturn, Self
@@ -10,6 +12,7 @@ import numpy as np
 
 from kvferry.engine.extent import BlockOwner, Extent, Prompt, Snapshot, int_list
 from kvferry.engine.layout.pool import KVPool
+from kvferry.engine.reuse.keys import PrefixKeys
 from kvferry.engine.reuse.sealed import SealedDict, SealedList
 from kvferry.engine.verdict import Verdict
 
@@ -27,23 +30,25 @@ class CachedRequest(BlockOwner):
     """What a PrefixCache knows of one reserved extent. Only the cache and the engine see it."""
 
     def __init__(
-        self, tokens: Iterable[int], salt: bytes, pool: KVPool, on_release: Callable[[CachedRequest], None]
+        self, tokens: Iterable[int], salt: bytes, grain: int, pool: KVPool, on_release: Callable[[CachedRequest], None]
     ) -> None:
         self.tokens = SealedList(int_list("tokens", tokens))
         self.salt = Prompt((), salt).salt
+        self.keys = PrefixKeys(self.tokens, salt, grain)
         self.tables = SealedDict({group.name: SealedList() for group in pool.spec.groups})
         self.pool = pool
         self.epoch = pool.epoch
         self.on_release = on_release
+        self.on_transfer_end: Callable[[CachedRequest], None] | None = None
         self.released = False
         self.valid = 0
         self.held_from: dict[str, int] = {}
         self.checkpoint = Checkpoint()
-        # A BlockingEngine ends transfers on its own thread: list operations are atomic, and `+=` is not.
-        self.transfers: list[bool] = []  # whether each one writes
+        self.sends: list[None] = []  # a BlockingEngine ends them on its own thread: `pop` is atomic, and `-=` is not
+        self.receiving = False
         self.verdict: Verdict | None = None
         self.uncommitted = False
-        self.harmless: list[Verdict] = []  # of receives that never touched it, so committing them does nothing
+        self.harmless: dict[int, Verdict] = {}  # by id, of receives that never touched it: their commit does nothing
 
     def require_open(self) -> None:
         if self.released:
@@ -51,14 +56,14 @@ class CachedRequest(BlockOwner):
 
     def require_settled(self) -> None:
         """Refuse while the valid prefix may not be what `valid_tokens` says."""
-        if True in self.transfers:
+        if self.receiving:
             raise ValueError("another receive is writing this extent's blocks")
         if self.uncommitted and self.pool.spec.resume.rewritten:
             raise ValueError("commit the last receive's verdict first: that receive may have overwritten valid state")
 
     def require_unsent(self) -> None:
         """The next token changes state and packed blocks in place, and a send would attest them as they then are."""
-        if False in self.transfers and self.pool.spec.resume.rewritten:
+        if self.sends and self.pool.spec.resume.rewritten:
             raise ValueError("a send is still reading state that the next token overwrites; wait for its handle first")
 
     def snapshot(self, pool: KVPool) -> Snapshot:
@@ -83,18 +88,47 @@ class CachedRequest(BlockOwner):
     def began(self, *, writing: bool) -> None:
         if writing:
             self.require_settled()
-            self.verdict = None
-        self.transfers.append(writing)
+            self.verdict, self.receiving = None, True
+        else:
+            self.sends.append(None)
 
     def sent(self) -> None:
-        self.transfers.remove(False)
+        self.sends.pop()
+        self._ended()
 
     def received(self, pool: KVPool, snapshot: Snapshot, verdict: Verdict) -> None:
         self.verdict, self.uncommitted = verdict, True
-        self.transfers.remove(True)
+        self.receiving = False
+        self._ended()
 
     def untouched(self, verdict: Verdict) -> None:
-        self.harmless.append(verdict)
+        self.harmless[id(verdict)] = verdict
+
+    def _ended(self) -> None:
+        if self.on_transfer_end is not None:
+            self.on_transfer_end(self)
+
+
+class Releases:
+    """One cache's released requests, each until its last transfer has ended. Those that still wait cost nothing."""
+
+    def __init__(self) -> None:
+        self._serials = itertools.count()
+        self._waiting: dict[CachedRequest, int] = {}
+        self._changed: deque[CachedRequest] = deque()  # a BlockingEngine's thread appends to it
+
+    def add(self, request: CachedRequest) -> None:
+        self._waiting[request] = next(self._serials)
+        request.on_transfer_end = self._changed.append  # a transfer that ends before this is seen by the next line
+        self._changed.append(request)
+
+    def take_idle(self) -> list[CachedRequest]:
+        """Those that no transfer pins any longer. They come in order of release, which every rank agrees on."""
+        if not self._changed:
+            return []
+        changed = {self._changed.popleft() for _ in range(len(self._changed))}
+        idle = [each for each in changed if each in self._waiting and not each.sends and not each.receiving]
+        return sorted(idle, key=self._waiting.pop)
 
 
 class Reservation(Extent):

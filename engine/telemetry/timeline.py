@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kvferry.engine.layout.checks import require_int
+from kvferry.engine.layout.checks import as_limit
 
 if TYPE_CHECKING:
     from kvferry.engine.telemetry.reporting import Observable, Report
@@ -33,8 +33,7 @@ class Timeline:
     """Keeps the last `capacity` finished transfers of the engines that it watches, in memory."""
 
     def __init__(self, capacity: int = 10_000) -> None:
-        require_int("capacity", capacity)
-        self._entries: deque[_Entry] = deque(maxlen=capacity)
+        self._entries: deque[_Entry] = deque(maxlen=as_limit("capacity", capacity))
 
     def watch(self, engine: Observable, name: str = "main") -> None:
         """Record an engine's transfers from now on, on tracks that carry this name."""
