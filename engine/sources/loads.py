@@ -15,14 +15,15 @@ from kvferry.engine.protocol.context import Context, chunk_stop
 from kvferry.engine.protocol.messages import Ack, Done, Fetch, Message, Outcome, Refuse, Result
 from kvferry.engine.sources.interface import Source, StoredPrefix, Unreadable
 from kvferry.engine.sources.io_pool import IoPool
+from kvferry.engine.sources.turns import Turns
 from kvferry.engine.verdict import Reason
 from kvferry.kernels.table import ALIGN_BYTES, Rows
-from kvferry.transport.threads import wait_uncancellable
 
 log = logging.getLogger("kvferry")
 
 _THREADS = 2  # with one, reading is the bottleneck: a load from the page cache takes a third longer
 _SLOTS = 8  # all of which one load may use, so that a thread finds its next read without waiting for the loop
+_MAX_ANSWERS = 64  # further loads wait their turn, so that the first ones of a flood end before their deadlines
 
 
 @dataclass
@@ -47,12 +48,20 @@ class _Answer:
 class Loads:
     """`reply` passes a message to the receiver."""
 
-    def __init__(self, context: Context, source: Source, address: str, reply: Callable[[Message], None]) -> None:
+    def __init__(
+        self,
+        context: Context,
+        source: Source,
+        address: str,
+        reply: Callable[[Message], None],
+        on_quiet: Callable[[], None],
+    ) -> None:
         self._config = config = context.config
         self._counters = context.counters
         self._source, self._address, self._reply = source, address, reply
         slot_bytes = config.slot_bytes + -config.slot_bytes % ALIGN_BYTES
-        self._io = IoPool("load", _THREADS, _SLOTS * slot_bytes)
+        self._io = IoPool("load", _THREADS, _SLOTS * slot_bytes, on_quiet)
+        self._turns = Turns(_MAX_ANSWERS)
         self.staging = self._io.staging
         self._route = lru_cache(1024)(partial(parse_route, spec=config.spec, shard=config.shard))
         self._loads: dict[str, _Load] = {}
@@ -61,6 +70,10 @@ class Loads:
         self._offsets: asyncio.LifoQueue[int] = asyncio.LifoQueue()  # the last one freed is still in the CPU's cache
         for slot in reversed(range(_SLOTS)):
             self._offsets.put_nowait(slot * slot_bytes)
+
+    @property
+    def quiet(self) -> bool:
+        return self._io.quiet
 
     def expect(self, transfer_id: str, snapshot: Snapshot) -> None:
         """A fetch names its prompt only by a hash, and a source needs the tokens."""
@@ -93,7 +106,8 @@ class Loads:
     async def _serve(self, load: _Load, answer: _Answer) -> None:
         fetch = answer.fetch
         try:
-            tokens = await self._answer(load, answer) if fetch.spans else fetch.tokens
+            async with self._turns:
+                tokens = await self._answer(load, answer) if fetch.spans else fetch.tokens
         except Exception as error:
             if not isinstance(error, OSError):
                 log.exception("loading %r failed", fetch.id)
@@ -129,11 +143,13 @@ class Loads:
             span, rows = chunk
             route = self._route(fetch.spans[span].lanes)
             size, offset = (rows.stop - rows.start) * route.row_bytes, await self._offsets.get()
+            target, free = self._io.bytes[offset : offset + size], partial(self._offsets.put_nowait, offset)
+            reading = self._io.run(prefix.read, route, rows, target, abandoned=free)
             try:
-                target = self._io.bytes[offset : offset + size]
-                digests = await wait_uncancellable(self._io.run(prefix.read, route, rows, target))
+                digests = await reading
             except BaseException as error:
-                self._offsets.put_nowait(offset)
+                if not reading.cancelled():  # or else the thread may still be writing there
+                    free()
                 if not isinstance(error, Unreadable):
                     raise
                 answer.unreadable = True

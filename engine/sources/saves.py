@@ -22,6 +22,7 @@ from kvferry.engine.protocol.context import Context
 from kvferry.engine.protocol.messages import Key, Outcome
 from kvferry.engine.sources.interface import Piece, Sink
 from kvferry.engine.sources.io_pool import IoPool
+from kvferry.engine.sources.turns import Turns
 from kvferry.engine.verdict import Reason
 from kvferry.kernels.table import ALIGN_BYTES, Digests
 from kvferry.transport.threads import wait_uncancellable
@@ -29,6 +30,7 @@ from kvferry.transport.threads import wait_uncancellable
 log = logging.getLogger("kvferry")
 
 _BATCH_PIECES = 256  # bounds how long a batch holds the copy thread and the store's lock
+_MAX_BEGUN = 64  # further saves wait their turn, so that the first ones of a flood end before their deadlines
 
 
 @dataclass
@@ -48,17 +50,24 @@ class Saves:
         sink: Sink,
         address: str,
         saved: Callable[[Key, Outcome, int], None],
+        on_quiet: Callable[[], None],
     ) -> None:
         self._chunk_bytes, self._counters = context.config.chunk_bytes, context.counters
         self._pool, self._copier, self._copies = pool, copier, copies
         self._sink, self._address, self._saved = sink, address, saved
-        self._io = IoPool("save", 1, max(self._chunk_bytes, sink.largest_piece_bytes) + _BATCH_PIECES * ALIGN_BYTES)
-        self._turn = asyncio.Lock()
+        staging_bytes = max(self._chunk_bytes, sink.largest_piece_bytes) + _BATCH_PIECES * ALIGN_BYTES
+        self._io = IoPool("save", 1, staging_bytes, on_quiet)
+        self._begun = Turns(_MAX_BEGUN)
+        self._turn = Turns(1)
         self._tasks: dict[Key, asyncio.Task[Outcome]] = {}
+
+    @property
+    def quiet(self) -> bool:
+        return self._io.quiet
 
     def start(self, request: SavePrefix) -> None:
         save = _Save()
-        self._tasks[request.key] = task = self._io.spawn(self._save(request, save))
+        self._tasks[request.key] = task = self._io.spawn(self._save_in_turn(request, save))
         task.add_done_callback(partial(self._ended, request.key, save))
 
     def revoke(self, key: Key) -> None:
@@ -79,6 +88,10 @@ class Saves:
         else:
             outcome = task.result()
         self._saved(key, outcome, save.size_bytes)
+
+    async def _save_in_turn(self, request: SavePrefix, save: _Save) -> Outcome:
+        async with self._begun:
+            return await self._save(request, save)
 
     async def _save(self, request: SavePrefix, save: _Save) -> Outcome:
         run = self._io.run

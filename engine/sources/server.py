@@ -58,6 +58,7 @@ class StoreServer:
         self._by_key: dict[Key, _Served] = {}
         self._idle: OrderedDict[_Served, None] = OrderedDict()
         self._closing: set[asyncio.Future[Any]] = set()
+        self._stopped = False
         self.by_link: dict[int, _Served] = {}
 
     def attach(self, key: Key, store: Store) -> str:
@@ -78,10 +79,7 @@ class StoreServer:
         if key.role is Role.RECEIVE:
             served.loads.forget(key.id, outcome)
         served.users -= 1
-        if not served.users:
-            self._idle[served] = None
-            if len(self._idle) > MAX_IDLE_STORES:
-                self._close(self._idle.popitem(last=False)[0])
+        self._retire(served)
 
     def send(self, link: int, messages: Sequence[Message]) -> None:
         for message in messages:
@@ -95,19 +93,33 @@ class StoreServer:
             self._by_key[key].saves.revoke(key)
 
     async def close(self) -> None:
+        self._stopped = True
         self._idle.clear()
         stores = list(self._by_store.values())
         await asyncio.gather(*self._closing, *(part.close() for each in stores for part in (each.loads, each.saves)))
         for table in self._by_store, self._by_key, self._idle, self.by_link:
             table.clear()
 
+    def _retire(self, served: _Served) -> None:
+        """A store whose disk hangs is not idle. Closed and opened again, it would leave more threads each time."""
+        if not (served.users or self._stopped) and served.loads.quiet and served.saves.quiet:
+            self._idle[served] = None
+            if len(self._idle) > MAX_IDLE_STORES:
+                self._close(self._idle.popitem(last=False)[0])
+
+    def _fell_quiet(self, link: int) -> None:
+        if (served := self.by_link.get(link)) is not None and not served.users:
+            self._retire(served)
+            self._events.idle()
+
     def _open(self, store: Store) -> _Served:
         context, address, taken = self._node.context, store.address, self._node.senders.by_address
         address = next(name for n in range(len(taken) + 1) if (name := f"{address}#{n}" if n else address) not in taken)
         link = self._node.add_store(address, store.spec)
-        loads = Loads(context, store.source(), store.address, partial(_reply, self._events, link))
+        quiet = partial(self._fell_quiet, link)
+        loads = Loads(context, store.source(), store.address, partial(_reply, self._events, link), quiet)
         saves = Saves(
-            context, self._pool, self._copier, self._copies, store.sink(self._pool), store.address, self._saved
+            context, self._pool, self._copier, self._copies, store.sink(self._pool), store.address, self._saved, quiet
         )
         self._connections.add(link, MappedConnection(address.partition(":")[0], loads.staging))
         served = self._by_store[store] = self.by_link[link] = _Served(store, address, link, loads, saves)

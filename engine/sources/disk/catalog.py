@@ -76,12 +76,12 @@ class Chain:
 
 class Catalog:
     def __init__(self, scheme: Scheme) -> None:
-        self._scheme = scheme
+        self.scheme = scheme
         self._known: dict[str, Contents] = {}
 
     def longest(self, index: Index, prompt: Prompt, limit: int, usable: Callable[[int], bool] = bool) -> Chain:
         """The longest prefix within the limit from which every head of every buffer can resume."""
-        scheme, step = self._scheme, self._scheme.entry_tokens
+        scheme, step = self.scheme, self.scheme.entry_tokens
         chain, reached = Chain(scheme), 0
         growing = [family for family in scheme.families if family.group.rules.grows]
         keys = scheme.keys(prompt, range(0, limit + 1, step))
@@ -105,15 +105,15 @@ class Catalog:
 
     def exactly(self, index: Index, prompt: Prompt, tokens: int) -> Chain:
         """Whatever there is of the entries that lead up to this many tokens."""
-        chain = Chain(self._scheme, tokens)
+        chain = Chain(self.scheme, tokens)
         positions = [0, *chain.path]
-        self._fetch(index, chain, dict(zip(positions, self._scheme.keys(prompt, positions), strict=True)))
+        self._fetch(index, chain, dict(zip(positions, self.scheme.keys(prompt, positions), strict=True)))
         return chain
 
     def _resumes(self, chain: Chain, tokens: int) -> bool:
         """Given that the growing families are whole up to the last entry."""
-        for family in self._scheme.families:
-            needed = self._scheme.rows(family, tokens) if family.group.rules.grows else family.group.rows(tokens)
+        for family in self.scheme.families:
+            needed = self.scheme.rows(family, tokens) if family.group.rules.grows else family.group.rows(tokens)
             if not all(chain.holds(position, family, rows) for position, rows in chain.pieces(family, needed, tokens)):
                 return False
         return True
@@ -126,7 +126,7 @@ class Catalog:
             chain.contents[position] = self._known.get(parts) or self._parse(index, parts)
 
     def _parse(self, index: Index, parts: str) -> Contents:
-        scheme, contents = self._scheme, Contents()
+        scheme, contents = self.scheme, Contents()
         for part in str(parts).split():
             layout_id, _, rows = part.partition("-")
             layout = index.layout(layout_id)

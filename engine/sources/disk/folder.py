@@ -2,18 +2,18 @@
 
 One lock covers every change to the index and to the set of files. Bulk bytes are written outside it, as
 drafts, and renamed into place. Readers take no lock: a file that goes from under them is a miss.
+The lock's holder may be frozen, so only saves and upkeep wait long for it.
 """
 
 from __future__ import annotations
 
 import errno
-import fcntl
 import logging
 import os
 import re
 import shutil
 import tempfile
-import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -23,12 +23,22 @@ from typing import TypeVar
 from kvferry.engine.sources.disk import format
 from kvferry.engine.sources.disk.format import File
 from kvferry.engine.sources.disk.index import BrokenIndex, Entry, Index, connect
+from kvferry.engine.sources.disk.locks import FolderLock, Stall, Wait, is_busy, locked_at_once
 
 log = logging.getLogger("kvferry")
 
 T = TypeVar("T")
 
-LOCK_WAIT_S = 30.0
+SAVE_WAIT = Wait(3.0, 30.0)
+UPKEEP_WAIT = Wait(30.0, 30.0)
+MEND_WAIT = Wait(0.5, 1.0)
+"""For a load that has found damage."""
+
+_OPEN_WAIT = Wait(0.1, 1.0)
+_USE_WAIT = Wait(0.02, 0.02)
+_READ_WAIT_S = 0.05
+_MAX_UNCOUNTED_USES = 64
+_READ_ONLY = errno.EROFS, errno.EACCES, errno.EPERM
 _ROW_BYTES = 256  # about what a file adds to the index
 _TRIM_ENTRIES = 256  # evicted under one hold of the lock
 
@@ -45,6 +55,10 @@ class Folder:
         self._drafts = self.root / "drafts"
         self._index = self.root / "index.sqlite"
         self._max_bytes = max_bytes
+        self._lock = FolderLock(self.root, partial(_changed_ns, self._index))
+        self._reads, self._writes = Stall(), Stall()  # of SQLite's own locks
+        self._unset_cap: int | None = None
+        self._uses: deque[Sequence[bytes]] = deque(maxlen=_MAX_UNCOUNTED_USES)
         if self.path.exists() and not self.path.is_dir():
             raise NotADirectoryError(errno.ENOTDIR, "a store needs a folder, and this is a file", str(self.path))
         found = (re.fullmatch(r"kvferry-v([0-9]+)", child.name) for child in self.path.glob("kvferry-v*"))
@@ -56,32 +70,65 @@ class Folder:
         if self.root.exists() and self.root.stat().st_uid != os.geteuid():
             raise PermissionError(errno.EPERM, "the store belongs to another user", str(self.root))
 
+    def open(self) -> None:
+        """Create the store, set its cap and evict down to that. If it is locked, the next change sets the cap."""
+        self._unset_cap = self._max_bytes
+        try:
+            self.trim(wait=_OPEN_WAIT)
+        except OSError as error:
+            if error.errno in _READ_ONLY and self._index.exists():
+                self.read(Index.totals)
+            elif not is_busy(error):
+                raise
+
     def read(self, action: Callable[[Index], T]) -> T:
-        with connect(self._index) as index:
+        """Beside a writer that has stopped, the answer may rest on half of its commit. No file's check does."""
+        try:
+            with self._reads.attempt(_READ_WAIT_S) as wait_s, connect(self._index, wait_s) as index:
+                return action(index)
+        except OSError as error:
+            if not is_busy(error) and error.errno != errno.EROFS:  # a read-only store can't undo a commit
+                raise
+            with suppress(OSError), connect(self._index, 0, unlocked=True) as index:
+                return action(index)
+            raise
+
+    def read_settled(self, action: Callable[[Index], T]) -> T:
+        """For upkeep, which must not take half of a commit for damage."""
+        with connect(self._index, UPKEEP_WAIT.stalled_s) as index:
             return action(index)
 
-    def change(self, action: Callable[[Index], T], wait_s: float = LOCK_WAIT_S) -> T:
+    def change(self, action: Callable[[Index], T], wait: Wait = SAVE_WAIT) -> T:
         """Run under the lock, after clearing up what a killed process left. A broken index is built again."""
 
         def run() -> T:
-            with connect(self._index) as index:
+            with self._writes.attempt(wait.stalled_s) as wait_s, connect(self._index, wait_s) as index:
+                self._catch_up(index)
                 self._remove_loose(index)
                 result = action(index)
                 self._remove_loose(index)
                 return result
 
-        with self._locked(wait_s):
+        with self._locked(wait):
             try:
                 return run()
             except BrokenIndex:
                 self._rebuild()
                 return run()
 
+    def count_use(self, keys: Sequence[bytes]) -> None:
+        """Never raises, since a full disk can still be read. If the store is locked, the next change counts it."""
+        self._uses.append(keys)
+        with suppress(OSError):
+            self.change(lambda index: None, _USE_WAIT)
+
     def cap(self, index: Index) -> int | None:
         """The lower of the cap that this process asked for and the one that was last set."""
         return min((cap for cap in (self._max_bytes, index.totals().max_bytes) if cap is not None), default=None)
 
-    def trim(self, max_bytes: int | None = None, progress: Callable[[int], object] = int) -> None:
+    def trim(
+        self, max_bytes: int | None = None, progress: Callable[[int], object] = int, wait: Wait = UPKEEP_WAIT
+    ) -> None:
         """Evict down to this size, or else to the cap. `progress` is told the bytes that each step frees."""
 
         def step(index: Index) -> int:
@@ -100,17 +147,17 @@ class Folder:
                 self._drop(index, entry)
             return freed
 
-        while freed := self.change(step):
+        while freed := self.change(step, wait):
             progress(freed)
 
     @contextmanager
     def drafting(self) -> Iterator[Path]:
         """A folder for drafts. It is locked while in use, so others can tell when its process has died."""
         with ExitStack() as stack:
-            with self._locked(LOCK_WAIT_S):
+            with self._locked(SAVE_WAIT):
                 self._sweep_drafts()
                 folder = Path(tempfile.mkdtemp(dir=self._drafts))
-                stack.enter_context(_flocked(folder, LOCK_WAIT_S))
+                stack.enter_context(locked_at_once(folder))
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
             yield folder
 
@@ -159,7 +206,7 @@ class Folder:
                 return None
             raise
 
-    def discard(self, suspects: Iterable[File], wait_s: float = LOCK_WAIT_S) -> int:
+    def discard(self, suspects: Iterable[File], wait: Wait = SAVE_WAIT) -> int:
         """Remove and count those that are missing or damaged, unless another process has seen to them."""
 
         def run(file: File, index: Index) -> bool:
@@ -173,7 +220,7 @@ class Folder:
             index.count("damaged", 1)
             return True
 
-        return sum(self.change(partial(run, file), wait_s) for file in suspects)
+        return sum(self.change(partial(run, file), wait) for file in suspects)
 
     def files(self) -> Iterator[Path]:
         """Every file that is named like an entry's, whatever the index says."""
@@ -181,8 +228,17 @@ class Folder:
             yield from (path for path in sorted(folder.iterdir()) if format.NAME.fullmatch(path.name))
 
     def rebuild(self) -> None:
-        with self._locked(LOCK_WAIT_S):
+        with self._locked(UPKEEP_WAIT):
             self._rebuild()
+
+    def _catch_up(self, index: Index) -> None:
+        """Write what could not be written when it happened."""
+        if self._unset_cap is not None:
+            index.set_cap(self._unset_cap)
+            index.commit()
+            self._unset_cap = None
+        for _ in range(len(self._uses)):
+            index.touch(self._uses.popleft())
 
     def _evict(self, index: Index, max_bytes: int, before: tuple[int, int] | None = None) -> bool:
         while index.totals().size_bytes > max_bytes:
@@ -210,7 +266,7 @@ class Folder:
 
     def _sweep_drafts(self) -> None:
         for folder in self._drafts.iterdir():
-            with suppress(OSError), _flocked(folder, 0):
+            with suppress(OSError), locked_at_once(folder):
                 shutil.rmtree(folder)
 
     def _rebuild(self) -> None:
@@ -222,7 +278,7 @@ class Folder:
         for path in draft, Path(f"{draft}-journal"), self._index, Path(f"{self._index}-journal"):
             path.unlink(missing_ok=True)
         draft.touch(0o600)
-        with connect(draft, create=True) as index:
+        with connect(draft, 0, create=True) as index:
             if (cap := (kept and kept.max_bytes) or self._max_bytes) is not None:
                 index.set_cap(cap)
             index.count("evicted", kept.evicted if kept else 0)
@@ -236,11 +292,11 @@ class Folder:
         draft.rename(self._index)
 
     @contextmanager
-    def _locked(self, wait_s: float) -> Iterator[None]:
+    def _locked(self, wait: Wait) -> Iterator[None]:
         for folder in self.path, self.root, self.entries, self._drafts:  # also if they were deleted while in use
             if not folder.is_dir():
                 folder.mkdir(0o700, parents=True, exist_ok=True)
-        with _flocked(self.root, wait_s):
+        with self._lock.held(wait):
             yield
 
 
@@ -249,24 +305,7 @@ def is_damage(error: OSError) -> bool:
     return error.errno in (errno.ENOENT, errno.EIO, errno.EBADMSG)
 
 
-@contextmanager
-def _flocked(folder: Path, wait_s: float) -> Iterator[None]:
-    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        deadline_s = time.monotonic() + wait_s
-        while not _try_lock(fd):  # a blocking flock has no timeout, and the holder may be frozen
-            if time.monotonic() >= deadline_s:
-                raise TimeoutError(errno.EBUSY, f"the store has been locked for {wait_s:g} s", str(folder))
-            time.sleep(0.001)
-        yield
-    finally:
-        fcntl.flock(fd, fcntl.LOCK_UN)  # closing is not enough, if the host has forked meanwhile
-        os.close(fd)
-
-
-def _try_lock(fd: int) -> bool:
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+def _changed_ns(path: Path) -> int | None:
+    with suppress(OSError):
+        return path.stat().st_mtime_ns
+    return None

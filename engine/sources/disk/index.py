@@ -38,7 +38,6 @@ UNION ALL SELECT bytes, 0, 0 FROM totals WHERE bytes != (SELECT coalesce(sum(byt
 """
 
 _BATCH = 512  # old builds of SQLite take 999 parameters
-_BUSY_S = 5.0
 _ERRNOS = {
     sqlite3.SQLITE_BUSY: errno.EBUSY,
     sqlite3.SQLITE_CANTOPEN: errno.EIO,
@@ -77,10 +76,14 @@ class Totals(NamedTuple):
 
 
 @contextmanager
-def connect(path: Path, *, create: bool = False) -> Iterator[Index]:
-    """Commits at the end, unless there is an error. Raises only OSError."""
+def connect(path: Path, wait_s: float, *, create: bool = False, unlocked: bool = False) -> Iterator[Index]:
+    """Commits at the end, unless there is an error. Raises only OSError.
+
+    An `unlocked` connection only reads, and may see half of another's commit.
+    """
+    uri = f"{path.as_uri()}?{'mode=ro&immutable=1' if unlocked else 'mode=rw'}"
     try:
-        with closing(sqlite3.connect(f"{path.as_uri()}?mode=rw", _BUSY_S, uri=True)) as connection, connection:
+        with closing(sqlite3.connect(uri, wait_s, uri=True)) as connection, connection:
             # The journal is enough against a killed process. A sync would also wait for the bulk writes around it.
             connection.execute("PRAGMA synchronous = OFF")
             if create:

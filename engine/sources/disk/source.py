@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import partial
 
 from kvferry.engine.extent import Prompt
 from kvferry.engine.layout.plan import Route
 from kvferry.engine.sources.disk.catalog import Catalog, Chain
 from kvferry.engine.sources.disk.file_read import UnreadableFile
-from kvferry.engine.sources.disk.folder import Folder
+from kvferry.engine.sources.disk.folder import MEND_WAIT, Folder
 from kvferry.engine.sources.disk.format import Bytes, File
 from kvferry.engine.sources.disk.index import BrokenIndex
+from kvferry.engine.sources.disk.locks import is_busy
 from kvferry.engine.sources.disk.reader import ChunkReader
 from kvferry.engine.sources.interface import Damage
 from kvferry.kernels.table import Digests, Rows
 
 log = logging.getLogger("kvferry")
-
-_LOCK_WAIT_S = 1.0  # a load can do without the store's lock
 
 
 class DiskSource:
@@ -30,9 +28,15 @@ class DiskSource:
     def find(self, prompt: Prompt, limit: int, usable: Callable[[int], bool]) -> DiskPrefix:
         longest = partial(self._catalog.longest, prompt=prompt, limit=limit, usable=usable)
         try:
-            chain = self._folder.read(longest)
-        except BrokenIndex:
-            chain = self._folder.change(longest)
+            try:
+                chain = self._folder.read(longest)
+            except BrokenIndex:
+                chain = self._folder.change(longest, MEND_WAIT)
+        except OSError as error:
+            if not is_busy(error):
+                raise
+            log.warning("the store matches nothing for now: %s", error)
+            chain = Chain(self._catalog.scheme)
         return DiskPrefix(self._folder, self._reader, chain)
 
 
@@ -53,9 +57,7 @@ class DiskPrefix:
             raise
 
     def mark_used(self) -> None:
-        keys = [self._chain.keys[end] for end in self._chain.path]
-        with suppress(OSError):  # a full disk can still be read
-            self._folder.change(lambda index: index.touch(keys), _LOCK_WAIT_S)
+        self._folder.count_use([self._chain.keys[end] for end in self._chain.path])
 
     def drop_damaged(self, suspects: Iterable[range]) -> Damage:
         scheme, chain = self._chain.scheme, self._chain
@@ -68,7 +70,7 @@ class DiskPrefix:
         files = (file for end in sorted(ends) for file in chain.files(end))
         bad = self._unreadable + [file for file in files if self._folder.verify(file.name) != file]
         try:
-            dropped = self._folder.discard(bad, _LOCK_WAIT_S)
+            dropped = self._folder.discard(bad, MEND_WAIT)
         except OSError as error:
             log.warning("a damaged file stays in the store for now: %s", error)
             dropped = 0

@@ -44,9 +44,7 @@ class DiskStore(Store):
         self._folder = Folder(path, max_bytes)
         self.path = self._folder.path
         self._identity = self.path, spec.fingerprint, max_bytes
-        if max_bytes is not None:
-            self._folder.change(lambda index: index.set_cap(max_bytes))
-        self._folder.trim()
+        self._folder.open()
 
     def match(self, tokens: Iterable[int], *, salt: bytes) -> int:
         """How many leading tokens a load would give. It asks only the index, and counts as no use.

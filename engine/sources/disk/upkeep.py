@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from kvferry.engine.sources.disk import format
-from kvferry.engine.sources.disk.folder import Folder
+from kvferry.engine.sources.disk.folder import UPKEEP_WAIT, Folder
 from kvferry.engine.sources.disk.index import BrokenIndex, Index
 
 
@@ -56,18 +56,18 @@ def check(folder: Folder, *, repair: bool, progress: Callable[[int], object] = i
     checked, damaged, missing, unindexed = 0, [], [], []
     sound = False
     with suppress(BrokenIndex):
-        sound = folder.read(Index.sound) and folder.read(Index.totals) is not None
+        sound = folder.read_settled(Index.sound) and folder.read_settled(Index.totals) is not None
     for path in folder.files():
         name = f"{path.parent.name}/{path.name}"
         if (file := folder.verify(name)) is not None:
             progress(file.size_bytes)
-            if sound and not folder.read(partial(_listed, name)):
+            if sound and not folder.read_settled(partial(_listed, name)):
                 unindexed.append(name)
         elif path.exists():  # or else it was evicted meanwhile
             damaged.append(name)
         checked += 1
     key = b""
-    while sound and (entries := folder.read(partial(Index.after, key=key))):
+    while sound and (entries := folder.read_settled(partial(Index.after, key=key))):
         missing += [name for entry in entries for name in entry.names if not (folder.entries / name).exists()]
         key = entries[-1].key
 
@@ -83,10 +83,10 @@ def check(folder: Folder, *, repair: bool, progress: Callable[[int], object] = i
         index.count("damaged", len(damaged) + len(missing))
 
     if missing or unindexed:
-        folder.change(confirm)
+        folder.change(confirm, UPKEEP_WAIT)
     ok = sound and not (damaged or missing or unindexed)
     if repair and not ok:
-        folder.change(remove)
+        folder.change(remove, UPKEEP_WAIT)
         folder.rebuild()
         folder.trim()
     found = {"damaged": damaged, "missing": missing, "unindexed": unindexed, "index_damaged": not sound}
