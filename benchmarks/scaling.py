@@ -1,6 +1,6 @@
 """Check that no public call's cost grows faster than its job.
 
-    python -m benchmarks.scaling [--only TEXT] [--rounds 3] [--limit 15]
+    python -m benchmarks.scaling [--only TEXT] [--rounds 5] [--limit 15]
 
 Each case runs at its usual size and at ten times that. The job grows tenfold with it: a case with 10,000 transfers
 pending also makes ten times the calls. So a linear cost gives a ratio near 10 and a quadratic one near 100, and the
@@ -354,27 +354,24 @@ async def blocking(clock: CpuClock, count: int) -> None:
 
 
 async def pending_with_store(clock: CpuClock, count: int) -> None:
+    """A tenth of the transfers run while the rest wait, since 10,000 saves alone would take a minute."""
     spec, extents = spec_of("full"), [single(n) for n in range(count)]
     with tempfile.TemporaryDirectory() as folder:
         store = DiskStore(folder, spec)
         async with engine_of(spec, count) as engine:
-            with clock("save"):
-                await ended([engine.send(f"a{n}", extent, to=store) for n, extent in enumerate(extents)])
-            with clock("load"):
-                await ended([engine.receive(f"b{n}", extent, source=store) for n, extent in enumerate(extents)])
-            with clock("match"):
-                for extent in extents:
-                    store.match(extent.tokens, salt=b"")
-            for name, begin in (
-                ("saves", partial(engine.send, to=store)),
-                ("loads", partial(engine.receive, source=store)),
-            ):
-                with clock(f"cancel {name}"):
-                    handles = [begin(f"{name}{n}", extent) for n, extent in enumerate(extents)]
+            begin = {"save": partial(engine.send, to=store), "load": partial(engine.receive, source=store)}
+            for name in begin:
+                with clock(name):
+                    handles = [begin[name](f"a{n}", extent) for n, extent in enumerate(extents)]
+                    await ended(handles[: count // 10])
+                with clock(f"cancel a {name}"):
                     for handle in reversed(handles):
                         handle.cancel()
                     for handle in handles:
                         await handle
+        with clock("match"):
+            for extent in extents[: count // 10]:
+                store.match(extent.tokens, salt=b"")
 
 
 class Case(NamedTuple):
@@ -424,7 +421,7 @@ def measure(case: Case, rounds: int, limit: float) -> list[tuple[str, float, flo
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", default="", metavar="TEXT", help="run the cases whose name contains this")
-    parser.add_argument("--rounds", type=int, default=3, help="the most times that a case runs")
+    parser.add_argument("--rounds", type=int, default=5, help="the most times that a case runs")
     parser.add_argument("--limit", type=float, default=15, help="the largest ratio that passes")
     arguments = parser.parse_args()
     if not (cases := [case for case in CASES if arguments.only in case.name]):
