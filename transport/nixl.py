@@ -44,6 +44,7 @@ class _Flight(NamedTuple):
     request: int
     peer: str
     future: Future[None]
+    spare: int | None  # the address of memory that was registered for this read alone
 
 
 def load() -> ModuleType:
@@ -71,7 +72,7 @@ class NixlAgent:
         self._tensors = outbound, inbound
         self._gpu: int | None = inbound.device.index if inbound.is_cuda else None
         self._agent: Any = None
-        self._registered: list[Any] = []
+        self._registered: dict[int, tuple[Any, torch.Tensor]] = {}  # by address
         self._flights: list[_Flight] = []
         self._holds: Counter[str] = Counter()  # each peer's readers and flights
         self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
@@ -92,9 +93,9 @@ class NixlAgent:
         self._queue(partial(self._meet, reader))
         return reader
 
-    def read(self, reader: NixlReader, offset: int, size_bytes: int, into: int) -> Future[None]:
+    def read(self, reader: NixlReader, offset: int, into: torch.Tensor) -> Future[None]:
         future: Future[None] = Future()
-        if not self._queue(partial(self._begin, reader, offset, size_bytes, into, future)):
+        if not self._queue(partial(self._begin, reader, offset, into, future)):
             future.set_exception(OSError("the NIXL plane is closed"))
         return future
 
@@ -127,6 +128,7 @@ class NixlAgent:
                 if call is None:
                     return self._shut()
                 call()
+                del call  # it may refer to spare memory
                 quiet_s = 0.0
             # One failure makes NIXL drop its peer. The peer's other reads must end before it can be met again.
             while self._sweep():
@@ -146,12 +148,23 @@ class NixlAgent:
         config = nixl.nixlAgentConfig()
         config.useProgThread, config.pthrDelay = True, _PROGRESS_SLEEP_US  # without RDMA, it serves peers' reads
         self._agent = nixl.nixlAgent(self._name, config)
-        backend = self._agent.createBackend("UCX", {"engine_config": "NET_DEVICES=lo"} if loopback else {})
+        self._backend = self._agent.createBackend("UCX", {"engine_config": "NET_DEVICES=lo"} if loopback else {})
         for tensor in self._tensors:
-            region = nixl.nixlRegDList(self._kind(self._gpu), [(tensor.data_ptr(), len(tensor), self._gpu or 0, "")])
-            self._agent.registerMem(region, [backend])
-            self._registered.append(region)
+            self._register(tensor)
         return RemoteStaging(self._name, self._agent.getLocalMD(), outbound.data_ptr(), len(outbound), self._gpu)
+
+    def _register(self, tensor: torch.Tensor) -> int:
+        gpu = self._gpu if tensor.is_cuda else None
+        region = self._nixl.nixlRegDList(self._kind(gpu), [(tensor.data_ptr(), len(tensor), gpu or 0, "")])
+        self._agent.registerMem(region, [self._backend])
+        self._registered[tensor.data_ptr()] = region, tensor
+        return tensor.data_ptr()
+
+    def _deregister(self, address: int | None) -> None:
+        if address is not None:
+            with suppress(Exception):
+                self._agent.deregisterMem(self._registered[address][0])
+            del self._registered[address]
 
     def _kind(self, gpu: int | None) -> Any:
         return self._nixl.DRAM_SEG if gpu is None else self._nixl.VRAM_SEG
@@ -172,23 +185,26 @@ class NixlAgent:
                 with suppress(Exception):  # NIXL drops a failed peer by itself
                     self._agent.invalidateRemoteMD(peer)
 
-    def _begin(self, reader: NixlReader, offset: int, size_bytes: int, into: int, future: Future[None]) -> None:
+    def _begin(self, reader: NixlReader, offset: int, into: torch.Tensor, future: Future[None]) -> None:
         if not future.set_running_or_notify_cancel():
             return
-        nixl, source = self._nixl, reader.staging
+        nixl, source, size_bytes, spare = self._nixl, reader.staging, len(into), None
         try:
             if reader.closed or reader.refusal:
                 raise ConnectionError(reader.refusal or "the link is closed")
             if offset + size_bytes > source.size_bytes:
                 raise ConnectionError("the chunk lies outside the sender's staging")
-            near = nixl.nixlXferDList(
-                self._kind(self._gpu), [(self._tensors[1].data_ptr() + into, size_bytes, self._gpu or 0)]
-            )
+            gpu, inbound = self._gpu if into.is_cuda else None, self._tensors[1]
+            if not 0 <= into.data_ptr() - inbound.data_ptr() < len(inbound):
+                spare = self._register(into)
+            near = nixl.nixlXferDList(self._kind(gpu), [(into.data_ptr(), size_bytes, gpu or 0)])
             far = nixl.nixlXferDList(self._kind(source.gpu), [(source.address + offset, size_bytes, source.gpu or 0)])
-            flight = _Flight(self._agent.createXferReq(nixl.NIXL_READ, near, far, source.agent), source.agent, future)
+            request = self._agent.createXferReq(nixl.NIXL_READ, near, far, source.agent)
         except Exception as error:
+            self._deregister(spare)
             future.set_exception(_failure(error))
             return
+        flight = _Flight(request, source.agent, future, spare)
         self._flights.append(flight)
         self._holds[flight.peer] += 1
         self._step(flight, self._agent.postXferReq)
@@ -207,6 +223,7 @@ class NixlAgent:
         self._flights.remove(flight)
         with suppress(Exception):
             self._agent.releaseXferReq(flight.request)
+        self._deregister(flight.spare)
         self._let_go(flight.peer)
         if failure is None:
             flight.future.set_result(None)
@@ -218,14 +235,14 @@ class NixlAgent:
         """Staging outlives the agent, since a stalled read can land until its connection is gone."""
         steps = [partial(self._agent.releaseXferReq, flight.request) for flight in self._flights]
         steps += [partial(self._agent.invalidateRemoteMD, peer) for peer in self._holds if peer != self._name]
-        steps += [partial(self._agent.deregisterMem, region) for region in self._registered]
+        steps += [partial(self._agent.deregisterMem, region) for region, _ in self._registered.values()]
         while steps:
             with suppress(Exception):
                 steps.pop(0)()
-        self._agent = None
+        self._agent = self._backend = None
         for flight in self._flights:
             flight.future.set_exception(OSError("the NIXL plane is closed"))
-        del self._tensors
+        del self._tensors, self._registered
 
 
 class NixlReader:
@@ -237,8 +254,8 @@ class NixlReader:
         self.closed = False
         self.refusal: str | None = None
 
-    def read(self, offset: int, size_bytes: int, into: int) -> Future[None]:
-        return self._agent.read(self, offset, size_bytes, into)
+    def read(self, offset: int, into: torch.Tensor) -> Future[None]:
+        return self._agent.read(self, offset, into)
 
     def close(self) -> None:
         if not self.closed:

@@ -5,14 +5,16 @@ from __future__ import annotations
 from concurrent.futures import Future
 from typing import Protocol
 
+import torch
+
 
 class StagingReader(Protocol):
     """One sender's staging. A plane never writes anything but staging, so a late write can't reach a page."""
 
-    def read(self, offset: int, size_bytes: int, into: int) -> Future[None]:
-        """Copy from `offset` in the sender's staging to `into` in this side's, without blocking.
+    def read(self, offset: int, into: torch.Tensor) -> Future[None]:
+        """Copy from `offset` in the sender's staging into these bytes, without blocking.
 
-        The future ends, with OSError or without, only once nothing more can land at `into`. Cancelling it
+        The future ends, with OSError or without, only once nothing more can land there. Cancelling it
         succeeds only if the read has not begun.
         """
 

@@ -12,6 +12,8 @@ from contextlib import ExitStack, suppress
 from queue import SimpleQueue
 from typing import Self
 
+import torch
+
 from kvferry.transport.address import Tcp
 from kvferry.transport.auth import connect_with_token, read_exactly
 from kvferry.transport.channel import SILENCE_S
@@ -71,7 +73,7 @@ class TcpReader:
 
     def __init__(self, sockets: list[socket.socket], staging: SharedMemory) -> None:
         self._sockets = sockets
-        self._staging = staging.array.data
+        self._staging = staging  # most reads land there, so it must outlive the threads
         self._reads: SimpleQueue[tuple[int, memoryview, Future[None]] | None] = SimpleQueue()
         for sock in sockets:
             _tune(sock)
@@ -96,10 +98,10 @@ class TcpReader:
             stack.pop_all()
         return reader
 
-    def read(self, offset: int, size_bytes: int, into: int) -> Future[None]:
+    def read(self, offset: int, into: torch.Tensor) -> Future[None]:
         future: Future[None] = Future()
         if self._sockets:
-            self._reads.put((offset, self._staging[into : into + size_bytes], future))
+            self._reads.put((offset, into.numpy().data, future))
         else:
             future.set_exception(ConnectionError("the link is closed"))
         return future
@@ -128,6 +130,7 @@ class TcpReader:
                         future.set_exception(error.with_traceback(None))
                     else:
                         future.set_result(None)
+                del target, future  # or spare memory would stay until the next read
 
 
 def _start(serve: Callable[[socket.socket], None], sock: socket.socket) -> threading.Thread:

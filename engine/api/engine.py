@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any, Self, Unpack
@@ -62,6 +63,11 @@ class Engine:
         return self._lifetime.address
 
     @property
+    def incarnation(self) -> str | None:
+        """Tells this engine from any other that has had its address. In a group it is the leader's, once it is met."""
+        return self._lifetime.incarnation
+
+    @property
     def broken(self) -> bool:
         """Whether the group has lost a rank. Every transfer then fails, until all its ranks start anew."""
         return self._lifetime.broken
@@ -94,16 +100,17 @@ class Engine:
         transfers.send(transfer, owner_of(extent), ready, packed)
         return Handle(self._lifetime, transfer)
 
-    def receive(self, id: str, extent: Extent | None, *, source: str | Store) -> Handle:
+    def receive(self, id: str, extent: Extent | None, *, source: str | Store, incarnation: str | None = None) -> Handle:
         """Fetch what an extent lacks from a sender's address, or from a store.
 
         Without an extent the request is queued: it keeps the offer's lease alive until `handle.start` or `cancel`.
+        With the sender's `incarnation`, it fails within a second if that engine has gone, and waits for no other.
         """
         transfers, key = self._lifetime.running(), _key(Role.RECEIVE, id)
         if isinstance(source, str):
             _check_address(source)
         transfer = ActiveTransfer(key, source) if isinstance(source, str) else _with_store(key, source)
-        transfers.receive(transfer, None if extent is None else owner_of(extent))
+        transfers.receive(transfer, None if extent is None else owner_of(extent), _incarnation(incarnation))
         return Handle(self._lifetime, transfer)
 
     def change_weights(self, model: str) -> None:
@@ -136,6 +143,12 @@ def _key(role: Role, transfer_id: str) -> Key:
     if not 0 < (size := len(transfer_id.encode())) <= MAX_ID_BYTES:
         raise ValueError(f"an id has 1 to {MAX_ID_BYTES} bytes, not {size}")
     return Key(role, transfer_id)
+
+
+def _incarnation(text: str | None) -> int | None:
+    if text is not None and not (isinstance(text, str) and re.fullmatch("[0-7][0-9a-f]{15}", text)):
+        raise ValueError(f"incarnation must be the sender's `engine.incarnation`, not {text!r:.80}")
+    return None if text is None else int(text, 16)
 
 
 def _with_store(key: Key, store: Store) -> ActiveTransfer:

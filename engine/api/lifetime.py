@@ -58,6 +58,12 @@ class Lifetime:
         return config.leader if config.leader and not config.leader.endswith((":0", ":*")) else config.address
 
     @property
+    def incarnation(self) -> str | None:
+        if self._node is None:
+            raise RuntimeError(_NOT_STARTED)
+        return None if (number := self._node.group.owner) is None else f"{number:016x}"
+
+    @property
     def parts(self) -> Parts:
         if self._parts is None:
             raise RuntimeError("the engine is closed" if self.closed else _NOT_STARTED)

@@ -80,7 +80,7 @@ async def build(
     listener = Listener(where.control)
     stack.callback(listener.close)
     node = Node(_config(pool, options, where, listener))
-    inbox, slot = Inbox(node), node.context.config.slot_bytes
+    inbox = Inbox(node)
     stack.callback(inbox.events.clear)
     faults = (
         None
@@ -89,14 +89,14 @@ async def build(
     )
 
     kernels = await in_thread(partial(select.load, options.kernels, pool.device))
-    device = devices.open_device(pool.device, slot)
+    device = devices.open_device(pool.device, node.context.config.slot_bytes)
     stack.callback(device.close)
     inline = kernels.name == "cpu" and device.is_host
     # Through staging, both sides' copies already run at once, and a second thread each measured 10% slower.
     direct = stack.enter_context(select.paired()) if inline else kernels
     copier = Copier(pool, kernels, direct, device, readback=options.readback)
 
-    outbound, region = await in_thread(partial(_staging, pool, device, options.transport, slot))
+    outbound, region = await in_thread(partial(_staging, pool, device, options.transport, node.context.config))
     inbound = InboundStaging(region, options.timeout_s, partial(inbox.call, node.link_lost))
     setup = PlaneSetup(
         pool=pool,
@@ -152,6 +152,9 @@ def _config(pool: KVPool, options: Options, where: Locations, listener: Listener
         rank=group.rank if group else 0,
         size=group.size if group else 1,
         leader=group.leader if group else "",
+        single_use=not where.control.port
+        if isinstance(where.control, Tcp)
+        else options.listen is None and group is None,
         timeout_s=options.timeout_s,
         lease_s=options.offer_lease_s,
         max_repairs=options.max_repairs,
@@ -160,9 +163,11 @@ def _config(pool: KVPool, options: Options, where: Locations, listener: Listener
     )
 
 
-def _staging(pool: KVPool, device: Device, transport: str, slot: int) -> tuple[Region, Region]:
+def _staging(pool: KVPool, device: Device, transport: str, config: Config) -> tuple[Region, Region]:
     """Outbound and inbound. One link's window of each is backed now, if the first plane will use it."""
-    plane, size_bytes = PLANES[transport][0], limits.STAGING_CHUNKS * slot
-    warm_bytes = round(limits.WINDOW_CHUNKS + 0.5) * slot if pool.nbytes >= _WARM_POOL_BYTES else 0
-    outbound = plane.allocate(device, size_bytes, "out", 0 if plane.maps_pools and pool.memory else warm_bytes)
+    plane, size_bytes = PLANES[transport][0], config.staging_bytes
+    warm_bytes = round(limits.WINDOW_CHUNKS + 0.5) * config.slot_bytes if pool.nbytes >= _WARM_POOL_BYTES else 0
+    outbound = plane.allocate(
+        device, size_bytes + config.reserve_bytes, "out", 0 if plane.maps_pools and pool.memory else warm_bytes
+    )
     return outbound, plane.allocate(device, size_bytes, "in", 0 if plane.maps_pools else warm_bytes)

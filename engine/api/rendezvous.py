@@ -56,9 +56,7 @@ def _machine() -> str:
 
 
 def _free_address(host: str | None, port: int, *, alone: bool) -> Tcp:
-    require_int("port", port, 0)
-    if port > 65535:
-        raise ValueError(f"port must be at most 65535, not {port}")
+    port = require_int("port", port, 0, 65535)
     if not isinstance(host, str | None):
         raise ValueError(f"host must be a name or an IP address, not {host!r}")
     address = Tcp(_own_host(alone) if host is None else host.strip("[]"), port)

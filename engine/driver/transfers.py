@@ -60,11 +60,11 @@ class Transfers:
             transfer.offer(transfer.hold.owner, tokens)
             self._tell(transfer, self._node.advance, transfer.key.id, transfer.ready, meta)
 
-    def receive(self, transfer: ActiveTransfer, owner: BlockOwner | None) -> None:
+    def receive(self, transfer: ActiveTransfer, owner: BlockOwner | None, incarnation: int | None) -> None:
         self._pool.claim()
         snapshot = None if owner is None else owner.snapshot(self._pool)
         if self._admit(transfer, owner, snapshot):
-            self._tell(transfer, self._node.receive, transfer.key.id, transfer.peer, snapshot)
+            self._tell(transfer, self._node.receive, transfer.key.id, transfer.peer, snapshot, incarnation)
 
     def start(self, transfer: ActiveTransfer, owner: BlockOwner) -> None:
         snapshot = owner.snapshot(self._pool)

@@ -12,6 +12,7 @@ from functools import partial
 from kvferry.engine.copy.memory import Region, Staged
 from kvferry.engine.copy.queue import Arrival
 from kvferry.engine.planes.connection import Connection
+from kvferry.engine.protocol import limits
 from kvferry.engine.protocol.actions import Scatter
 from kvferry.transport.arena import Arena
 from kvferry.transport.reader import StagingReader
@@ -42,13 +43,16 @@ class StagedConnection(Connection):
 class InboundStaging:
     """Connections take turns. `lost` is told of the link of one whose read fails, or takes more than `timeout_s`.
 
-    A read that is given up frees its transfer at once, since it writes no page. It keeps its place until it ends.
+    A read that is given up frees its transfer at once, since it writes no page. It keeps its place until it ends,
+    so stalled peers can hold all of staging. A connection with no place then gets spare memory for one chunk, of which
+    only the bytes that arrive take any space.
     """
 
     def __init__(self, region: Region, timeout_s: float, lost: Callable[[int, str], None]) -> None:
         self._loop = asyncio.get_running_loop()
         self.region = region
         self.arena = Arena(len(region.tensor))
+        self._spares = 0
         self._timeout_s = timeout_s
         self._lost = lost
         self._asking: dict[StagedConnection, None] = {}
@@ -82,8 +86,16 @@ class InboundStaging:
         crowded = self.arena.used_bytes > self.arena.free_bytes
         if connection.chunks >= (1 if crowded else _CHUNKS_PER_CONNECTION):
             return None
-        offset = self.arena.take(size_bytes)
-        return None if offset is None else Staged(self.region, offset)
+        if (offset := self.arena.take(size_bytes)) is not None:
+            return Staged(self.region, offset)
+        if connection.chunks or self._spares >= limits.MAX_SPARE_CHUNKS:
+            return None
+        try:
+            spare = Region.private(size_bytes)
+        except OSError:  # there is no memory, so wait for a place in staging
+            return None
+        self._spares += 1
+        return Staged(spare, 0)
 
     def _begin(
         self, connection: StagedConnection, job: Scatter, place: Staged, arrived: asyncio.Future[Arrival]
@@ -93,7 +105,7 @@ class InboundStaging:
                 self._loop.call_soon_threadsafe(self._ended, connection, place, read, arrived)
 
         connection.chunks += 1
-        read = connection.reader.read(job.result.offset, job.size_bytes, place.offset)
+        read = connection.reader.read(job.result.offset, place.span(job.size_bytes))
         too_slow = f"a chunk took more than {self._timeout_s:g} s"
         self._timers[read] = self._loop.call_later(self._timeout_s, self._lost, connection.link, too_slow)
         read.add_done_callback(post)
@@ -111,6 +123,9 @@ class InboundStaging:
 
     def _release(self, connection: StagedConnection, place: Staged) -> None:
         connection.chunks -= 1
-        self.arena.give(place.offset)
+        if place.region is self.region:
+            self.arena.give(place.offset)
+        else:
+            self._spares -= 1
         for each in list(self._asking):
             self._serve(each)

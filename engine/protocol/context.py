@@ -30,6 +30,7 @@ class Config:
     rank: int = 0
     size: int = 1
     leader: str = ""
+    single_use: bool = False  # no other engine will ever have this address
     timeout_s: float
     lease_s: float
     max_repairs: int
@@ -48,6 +49,19 @@ class Config:
     @cached_property
     def slot_bytes(self) -> int:
         return slot_bytes(self.spec, self.chunk_bytes)
+
+    @cached_property
+    def reserve_bytes(self) -> int:
+        """Staging that only a link with no chunk in flight may use. A chunk is never less than a row."""
+        row_bytes: Counter[str] = Counter()
+        for buffer in self.spec.buffers:
+            row_bytes[buffer.group] += len(self.shard.heads(buffer)) * buffer.head_bytes
+        largest = min(max(row_bytes.values()), slot_bytes(self.spec, 0))
+        return limits.RESERVED_LINKS * max(limits.RESERVED_CHUNK_BYTES, largest + 256)  # with its alignment
+
+    @property
+    def staging_bytes(self) -> int:
+        return limits.STAGING_CHUNKS * self.slot_bytes
 
     def most_bytes(self, direct: bool) -> int:
         """How large this side lets a chunk grow."""

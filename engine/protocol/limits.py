@@ -25,6 +25,19 @@ WINDOW_CHUNKS = 3.5
 
 STAGING_CHUNKS = 8
 
+RESERVED_LINKS = 96
+RESERVED_CHUNK_BYTES = 512 << 10
+"""A sender has more staging, for this many links to have one small chunk each while stalled peers hold the rest."""
+
+MAX_SPARE_CHUNKS = 256
+"""A receiver whose staging is held by stalled peers gives this many other links one chunk of spare memory each."""
+
+GONE_AFTER_S = 0.5
+"""How long the address of a sender that is known to have been up may refuse connections."""
+
+CANCEL_GRACE_S = 1.0
+"""How long a rank that has cancelled a transfer waits for rank 0 to confirm that."""
+
 BARRIER_GRACE_S = 0.25
 """How long after a voter's deadline rank 0 still waits for the other votes."""
 

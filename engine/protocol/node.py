@@ -6,6 +6,7 @@ Set the time, report calls and events, then carry out `take_actions()` and wake 
 from __future__ import annotations
 
 from collections import OrderedDict
+from functools import partial
 
 from kvferry.engine.extent import Snapshot
 from kvferry.engine.layout.spec import CacheSpec
@@ -43,6 +44,7 @@ class Node:
         self.context.now_s = now_s
 
     def take_actions(self) -> list[Action]:
+        self.barrier.decide_complete()
         actions, self.context.actions = self.context.actions, []
         return actions
 
@@ -55,7 +57,7 @@ class Node:
 
     def holdings(self) -> dict[str, int]:
         """What transfers hold in each table. All of it is 0 once they have ended."""
-        server, senders = self.server, self.senders.by_address.values()
+        server, senders = self.server, self.senders.all()
         return {
             "transfers": len(self.transfers),
             "polls": len(self.barrier.polls),
@@ -88,10 +90,12 @@ class Node:
             offer.advance(ready, meta)
             self.server.chunks.advanced(offer)
 
-    def receive(self, transfer_id: str, address: str, snapshot: Snapshot | None) -> None:
+    def receive(
+        self, transfer_id: str, address: str, snapshot: Snapshot | None, incarnation: int | None = None
+    ) -> None:
         key = Key(Role.RECEIVE, transfer_id)
         receive = Receive(
-            self.context, self.barrier, key, self._finished, self.group, self.senders.get(address), snapshot
+            self.context, self.barrier, key, self._finished, self.group, self.senders, address, incarnation, snapshot
         )
         if self._admit(receive):
             receive.connect() if snapshot is None else receive.start(snapshot)
@@ -118,7 +122,18 @@ class Node:
     def cancel(self, key: Key, why: str = "was cancelled") -> None:
         if key in self.transfers:
             side = "sender" if key.role is Role.SEND else "receiver"
-            self.transfers[key].abort(Reason.CANCELLED, f"the {side}'s rank {self.context.config.rank} {why}")
+            detail = f"the {side}'s rank {self.context.config.rank} {why}"
+            self.transfers[key].abort(Reason.CANCELLED, detail)
+            if key in self.transfers and not self.group.leads and ("cancel", key) not in self.context.timers:
+                when_s = self.context.now_s + limits.CANCEL_GRACE_S
+                self.context.timers.set(("cancel", key), when_s, partial(self._end_cancelled, key, detail))
+
+    def _end_cancelled(self, key: Key, detail: str) -> None:
+        """Rank 0 has not answered, and the caller wants its pages back."""
+        transfer = self.transfers[key]
+        if transfer.state is State.DRAINING:
+            transfer.vote()
+        self.barrier.abandon(key, Outcome(transfer.floor, Reason.CANCELLED, detail))
 
     def new_epoch(self, spec: CacheSpec) -> None:
         """The pool's cache was cleared, or its weights became those that `spec` names."""
@@ -188,12 +203,13 @@ class Node:
             case m.Joined() if not leads:
                 self.group.on_joined(message)
             case m.Broken() if not leads:
-                self.group.fail(message.reason, message.detail)
+                self.group.on_broken(message)
             case _:
                 self.context.drop()
 
     def _from_sender(self, link: int, message: Message) -> None:
         sender, rank = self.senders.by_link[link]
+        sender.heard_s[rank] = self.context.now_s
         match message:
             case m.Result() | m.Done() | m.Refuse():
                 receive = self.transfers.get(Key(Role.RECEIVE, message.id))
@@ -238,6 +254,7 @@ class Node:
 
     def _finished(self, key: Key) -> None:
         del self.transfers[key]
+        self.context.timers.cancel(("cancel", key))
         self._used[key] = None
         if len(self._used) > limits.MAX_REMEMBERED:
             oldest, _ = self._used.popitem(last=False)
@@ -246,7 +263,8 @@ class Node:
     def _group_changed(self) -> None:
         self.server.greet()
         if (broken := self.group.broken) is None:
-            for sender in list(self.senders.by_address.values()):
+            self.settlement.resume()
+            for sender in self.senders.all():
                 sender.wake()
             return
         for key in [*self.transfers, *self.barrier.polls]:

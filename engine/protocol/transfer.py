@@ -55,7 +55,11 @@ class Transfer:
 
     def start_clock(self) -> None:
         self.deadline_s = self.context.now_s + self.config.timeout_s
-        self.context.timers.set(("deadline", self.key), self.deadline_s, self._time_out)
+        self.context.timers.set(("deadline", self.key), self.deadline_s, self.time_out)
+
+    def stop_clock(self) -> None:
+        self.deadline_s = None
+        self.context.timers.cancel(("deadline", self.key))
 
     def abort(self, reason: Reason, detail: str, evidence: tuple[Evidence, ...] = ()) -> None:
         """Stop working, and vote no once the copies have stopped. Only a veto can overturn a vote already cast."""
@@ -97,7 +101,7 @@ class Transfer:
     def waiting_for(self) -> str:
         raise NotImplementedError
 
-    def _time_out(self) -> None:
+    def time_out(self) -> None:
         detail = f"{self.key.id!r} was waiting for {self.waiting_for()} after {self.config.timeout_s:g} s"
         self.abort(Reason.TIMEOUT, detail)
 

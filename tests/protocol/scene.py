@@ -31,6 +31,7 @@ class Scene(World):
             for rank in range(len(side.processes)):
                 side.boot(rank)
                 side.processes[rank].node.server.chunks.staging = Arena(1 << 20)
+                side.processes[rank].node.server.chunks.reserve_bytes = 0
 
     def fault(self, chance, kinds):
         return self.script.pop(0) if self.script and self.script[0] in kinds else None

@@ -22,6 +22,7 @@ class Request:
     stored: int | None = None  # tokens in the decode side's store, which it tries first
     retried: bool = False  # offered again under another id, for what the first receive leaves
     must_verify: bool = False
+    source: str | None = None  # the prefill side's address by default
 
 
 class Call:
@@ -104,7 +105,12 @@ class Decode(Call):
         super().__init__(process, request, Role.RECEIVE, request.id + stages[0])
         if process.cache is None:
             process.cache = PrefixCache(process.pool)
-        self.cache, self.extent, self._later, source = process.cache, extent, stages[1:], process.world.prefill.address
+        self.cache, self.extent, self._later, source = (
+            process.cache,
+            extent,
+            stages[1:],
+            request.source or process.world.prefill.address,
+        )
         self.loading = stages[0] == "load"
         if self.loading:
             process.open_store().entries[self.key.id] = request.wanted, request.stored

@@ -42,6 +42,7 @@ class Process:
         self.node = Node(config)
         if random() < 0.5:  # so small that requests compete for it
             self.node.server.chunks.staging = Arena(256 * (1 + int(8 * random())), first_byte=0)
+            self.node.server.chunks.reserve_bytes = 0
         world.network.listen(config.address, self)
         self.post(0, self.node.fire_timers)
 
@@ -59,7 +60,10 @@ class Process:
             self._idle()
 
     def freeze(self, duration_s):
-        if self._held_back is None:
+        """For ever, if the duration is None."""
+        if duration_s is None:
+            self._held_back = []
+        elif self._held_back is None:
             self._held_back = []
             self.frozen_s += duration_s
             self.world.at(duration_s, self._thaw)

@@ -13,10 +13,16 @@ import time
 from collections import Counter
 from contextlib import suppress
 
+from sim_crowd import Crowd
 from sim_world import World
 from tqdm import tqdm
 
 _BATCH = 250
+
+
+def world(seed, *, trace=False):
+    """Every tenth seed has peers that freeze for ever."""
+    return (Crowd if seed % 10 == 9 else World)(seed, trace=trace)
 
 
 def simulate(seeds):
@@ -25,7 +31,7 @@ def simulate(seeds):
     for seed in seeds:
         counts["seeds"] += 1
         try:
-            counts.update(World(seed).run())
+            counts.update(world(seed).run())
         except Exception as error:
             replay = f"python tests/simulation/simulate.py --seeds {seed} --trace"
             failures.append(f"{type(error).__name__}: {error}\nReplay it with: {replay}")
@@ -46,7 +52,7 @@ def main(argv=None):
     seeds, started_s, counts, failed = arguments.seeds, time.monotonic(), Counter(), 0
     if arguments.trace:
         for seed in seeds:
-            World(seed, trace=True).run()
+            world(seed, trace=True).run()
         return 0
     batches = [seeds[n : n + _BATCH] for n in range(0, len(seeds), _BATCH)]
     with multiprocessing.get_context("fork").Pool(arguments.jobs, _prepare) as pool, suppress(KeyboardInterrupt):

@@ -13,8 +13,10 @@ from msgspec.structs import replace
 from kvferry.engine.protocol import limits
 from kvferry.engine.protocol.context import Context
 from kvferry.engine.protocol.group.membership import Membership
-from kvferry.engine.protocol.messages import Ballot, Decision, Key, Outcome, Vote, Weight
+from kvferry.engine.protocol.messages import Ballot, Decision, Key, Outcome, Role, Vote, Weight
 from kvferry.engine.verdict import Reason
+
+_ALONE = 1 << 62  # in the number of a decision that this rank made for itself
 
 
 def tally(key: Key, ballots: Mapping[int, Ballot], size: int) -> tuple[Outcome, bool]:
@@ -46,6 +48,16 @@ def tally(key: Key, ballots: Mapping[int, Ballot], size: int) -> tuple[Outcome, 
     return Outcome(tokens, reason, detail[: limits.MAX_DETAIL_CHARS], evidence, repairs, meta), unanimous
 
 
+def _admits_more(decision: Decision, alone: Outcome) -> bool:
+    """Whether the ranks' prefix caches would now differ."""
+    outcome = decision.outcome
+    return (
+        decision.key.role is Role.RECEIVE
+        and decision.unanimous
+        and (outcome.reason is None or outcome.tokens > alone.tokens)
+    )
+
+
 def _precedence(ballot: Ballot) -> tuple[bool, bool]:
     return ballot.weight is not Weight.VETO, ballot.outcome.reason is Reason.MISS
 
@@ -64,6 +76,7 @@ class Barrier:
         self._group = group
         self._on_decision = on_decision
         self._numbers = itertools.count()
+        self._complete: dict[Key, None] = {}
         self.polls: dict[Key, _Poll] = {}
         self.decisions: OrderedDict[Key, Decision] = OrderedDict()
 
@@ -87,7 +100,11 @@ class Barrier:
 
     def on_decision(self, decision: Decision) -> None:
         key = decision.key
-        if key in self.decisions:
+        if (earlier := self.decisions.get(key)) is not None:
+            if earlier.number >= _ALONE and _admits_more(decision, earlier.outcome):
+                self._group.fail(
+                    Reason.RANK_LOST, f"rank 0 admitted {key.id!r} after this rank had ended it as cancelled"
+                )
             return
         self.polls.pop(key, None)
         self._context.timers.cancel(("leader", key))
@@ -98,16 +115,26 @@ class Barrier:
         self._on_decision(decision)
 
     def abandon(self, key: Key, outcome: Outcome) -> None:
-        """Fail a transfer on this rank alone, because its group is broken."""
-        self.on_decision(Decision(key, 1 << 62 | next(self._numbers), outcome, unanimous=False))
+        """Fail a transfer on this rank alone, because its group is broken or rank 0 has not confirmed a cancel."""
+        self.on_decision(Decision(key, _ALONE | next(self._numbers), outcome, unanimous=False))
+
+    def decide_complete(self) -> None:
+        """Call once all that has arrived is counted. After a stall, a rank's yes may be followed by its veto."""
+        while self._complete:
+            complete, self._complete = self._complete, {}
+            for key in complete:
+                if key in self.polls:
+                    self._decide(key)
 
     def _count(self, rank: int, vote: Vote) -> None:
         key, context = vote.key, self._context
         poll = self.polls.setdefault(key, _Poll())
         poll.ballots[rank] = vote.ballot
         closes_s = context.now_s + vote.remaining_s + limits.BARRIER_GRACE_S
-        if vote.ballot.weight is not Weight.VOTE or len(poll.ballots) == context.config.size:
+        if vote.ballot.weight is not Weight.VOTE or context.config.size == 1:
             self._decide(key)
+        elif len(poll.ballots) == context.config.size:
+            self._complete[key] = None
         elif closes_s < poll.closes_s:
             poll.closes_s = closes_s
             context.timers.set(("leader", key), closes_s, partial(self._decide, key))

@@ -1,4 +1,8 @@
-"""Who is in this engine's group. Rank 0 listens, the others join it, and a group that loses a rank stays broken."""
+"""Who is in this engine's group. Rank 0 listens, the others join it, and a group that loses a rank stays broken.
+
+A rank that is turned away has shared nothing yet, and may have met a rank 0 that is about to restart. It counts as
+broken only until that rank 0 has gone, and then joins the next.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +17,11 @@ from kvferry.engine.protocol.messages import Broken, Join, Joined, Member, Messa
 from kvferry.engine.verdict import Reason
 
 _REJOIN_S = 0.05
+_OTHER_VERSION_REJOIN_S = 1.0
 
 
 class Membership:
-    """`on_change` runs when this rank has joined, when the group is complete, and when it breaks."""
+    """`on_change` runs when this rank has joined, when the group is complete, and when `broken` changes."""
 
     def __init__(self, context: Context, on_change: Callable[[], None]) -> None:
         self._context = context
@@ -80,31 +85,48 @@ class Membership:
 
     def on_joined(self, joined: Joined) -> None:
         if self.owner is None:
-            self.owner = joined.incarnation
+            self.owner, self.broken = joined.incarnation, None
             unsent, self._unsent = self._unsent, []
             for message in unsent:
                 self.tell(message)
             self._on_change()
 
-    def link_lost(self, link: int, reason: Reason, detail: str) -> None:
-        rank = self.ranks.pop(link)
-        if not self.leads:
-            self._context.actions.append(Hangup(link))
-        if self.owner is None and reason is Reason.PEER_LOST:  # nothing was shared yet, so rank 0 may still come
-            self._context.timers.set("join", self._context.now_s + _REJOIN_S, self._join)
+    def on_broken(self, broken: Broken) -> None:
+        if self.owner is None:  # the link stays open, since its end tells when that rank 0 has gone
+            self._turned_away(broken)
         else:
-            self.fail(Reason.RANK_LOST if reason is Reason.PEER_LOST else reason, f"rank {rank} is lost: {detail}")
+            self.fail(broken.reason, broken.detail)
+
+    def link_lost(self, link: int, reason: Reason, detail: str) -> None:
+        rank, context = self.ranks.pop(link), self._context
+        detail = f"rank {rank} is lost: {detail}"
+        if not self.leads:
+            context.actions.append(Hangup(link))
+        if self.owner is not None:
+            self.fail(Reason.RANK_LOST if reason is Reason.PEER_LOST else reason, detail)
+        elif reason is Reason.PEER_LOST:
+            context.timers.set("join", context.now_s + _REJOIN_S, self._join)
+            if self.broken is not None:
+                self.broken = None
+                self._on_change()
+        else:
+            context.timers.set("join", context.now_s + _OTHER_VERSION_REJOIN_S, self._join)
+            self._turned_away(Broken(reason, detail[: limits.MAX_DETAIL_CHARS]))
 
     def fail(self, reason: Reason, detail: str) -> None:
-        if self.broken is not None:
-            return
-        self.broken = Broken(reason, detail[: limits.MAX_DETAIL_CHARS])
+        """Break the group for good."""
+        first, self.broken = self.broken is None, self.broken or Broken(reason, detail[: limits.MAX_DETAIL_CHARS])
         self._context.timers.cancel("join")
         if self.leads:
             self.tell(self.broken)
         else:
             self._context.actions += [Hangup(link) for link in self.ranks]
         self.ranks, self._unsent = {}, []
+        if first:
+            self._on_change()
+
+    def _turned_away(self, broken: Broken) -> None:
+        self.broken, self._unsent = broken, []
         self._on_change()
 
     def _join(self) -> None:

@@ -20,6 +20,9 @@ class Settlement:
         self._open: dict[int, list[int]] = {}  # this rank's own lists
         self._heard: dict[int, dict[int, list[int]]] = {}  # on rank 0, by round and rank
         self._closed = -1
+        self._alone = False
+        self._next = 0
+        self._first = 0  # this rank's number for the group's round 0
 
     @property
     def pending(self) -> int:
@@ -28,7 +31,7 @@ class Settlement:
     def begin(self, number: int, tags: list[int]) -> None:
         """Start a round with this rank's finished transfers, in the order of their decisions."""
         context = self._context
-        self._open[number] = tags
+        self._open[number], self._next = tags, number + 1
         wait_s = context.config.timeout_s + limits.leader_grace_s(context.config.timeout_s)
         give_up = partial(self._group.fail, Reason.RANK_LOST, "a rank did not call settle in time")
         context.timers.set(("settle", number), context.now_s + wait_s, give_up)
@@ -37,19 +40,25 @@ class Settlement:
         elif self._group.leads:
             self._hear(0, number, tags)
         else:
-            self._group.tell(Settle(number, array("q", tags).tobytes()))
+            self._group.tell(Settle(number - self._first, array("q", tags).tobytes()))
 
     def on_settle(self, link: int, settle: Settle) -> None:
         if len(settle.tags) % 8 or settle.round <= self._closed:
             self._context.drop()
         elif self._group.leads:
             self._hear(self._group.ranks[link], settle.round, array("q", settle.tags).tolist())
-        elif settle.round in self._open:
-            self._close(settle.round, array("q", settle.tags).tolist())
+        elif settle.round + self._first in self._open:
+            self._close(settle.round + self._first, array("q", settle.tags).tolist())
+
+    def resume(self) -> None:
+        """The group is whole. The rounds that this rank ended alone, while it was turned away, do not count."""
+        if self._alone:
+            self._first, self._alone = self._next, False
 
     def abandon(self) -> None:
         """With no group left to agree with, each round returns what finished here."""
         self._heard.clear()
+        self._alone = True
         for number, tags in list(self._open.items()):
             self._close(number, tags)
 

@@ -31,7 +31,7 @@ from kvferry.engine.protocol.messages import (
 )
 from kvferry.engine.protocol.receive.fetch import PeerFetch
 from kvferry.engine.protocol.receive.ledger import Ledger
-from kvferry.engine.protocol.receive.senders import Sender
+from kvferry.engine.protocol.receive.senders import Senders
 from kvferry.engine.protocol.transfer import Transfer
 from kvferry.engine.verdict import Evidence, Reason
 from kvferry.kernels.table import Digests, Int64s, Rows
@@ -50,11 +50,15 @@ class Receive(Transfer):
         key: Key,
         on_done: Callable[[Key], None],
         group: Membership,
-        sender: Sender,
+        senders: Senders,
+        address: str,
+        incarnation: int | None,
         snapshot: Snapshot | None,
     ) -> None:
         super().__init__(context, barrier, key, on_done)
-        self.sender = sender
+        self.sender = senders.get(address, incarnation)
+        self.incarnation = incarnation
+        self._senders = senders
         self._group = group
         self._snapshot = snapshot
         self._prompt_key = b""
@@ -64,7 +68,7 @@ class Receive(Transfer):
         self._repairs = 0
         self._metas: dict[int, bytes] = {}
         self._evidence: list[Evidence] = []
-        sender.add(self)
+        self.sender.add(self)
 
     @property
     def snapshot(self) -> Snapshot | None:
@@ -100,7 +104,9 @@ class Receive(Transfer):
         sender, owner = self.sender, self._group.owner
         if self.state not in (State.QUEUED, State.CONNECTING):
             return
-        if (mismatch := sender.mismatch) is not None:
+        if self._senders.replaced(sender, self.incarnation):
+            self.abort(Reason.PEER_LOST, f"sender {sender.address} has restarted since it made the offer")
+        elif (mismatch := sender.mismatch) is not None:
             self._incompatible(mismatch)
         elif sender.ready and owner is not None:
             if self.state is State.CONNECTING:
@@ -314,11 +320,22 @@ class Receive(Transfer):
             anchored = self._snapshot is not None and self._snapshot.anchors
             tokens = 0 if anchored and outcome.tokens < self.floor else min(outcome.tokens, self.floor)
             outcome = outcome._replace(tokens=tokens)
-        del self.sender.users[self]
+        self._senders.leave(self.sender, self)
         self.sender.tell(
             Release(self.key.id, self._group.owner or self.config.incarnation, outcome._replace(meta=None))
         )
         return outcome
+
+    def time_out(self) -> None:
+        if self.state is State.CONNECTING and self._group.owner is not None:
+            self._senders.timed_out(
+                self.sender, [rank for rank, link in self.sender.links.items() if link not in self.sender.greeted]
+            )
+        elif self.state in _FETCHING:
+            self._senders.timed_out(
+                self.sender, [rank for rank, each in self._fetches.items() if each.total_bytes is None]
+            )
+        super().time_out()
 
     def waiting_for(self) -> str:
         if self._group.owner is None:

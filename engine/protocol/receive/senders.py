@@ -2,10 +2,15 @@
 
 A sender lasts as long as all of its links. When one drops, its receives fail and the next receive dials
 afresh, so a frame from a peer's earlier incarnation has no link to arrive on.
+
+Links can also go silent without dropping, as inside a proxy. Such a sender is *retired*: its receives go on to their
+own deadlines, in case it was only frozen, and new ones dial afresh.
 """
 
 from __future__ import annotations
 
+from collections import OrderedDict
+from collections.abc import Iterable
 from functools import partial
 from typing import Protocol
 
@@ -19,10 +24,14 @@ from kvferry.engine.protocol.messages import Hello, Key, Member, Message, Renew,
 from kvferry.engine.verdict import Evidence, Reason
 
 _RENEWALS_PER_LEASE = 4
+_RETIRED_LINGER_S = 1.0  # for the last release to leave
+_MAX_GONE = 4096
 
 
 class User(Protocol):
     key: Key
+    incarnation: int | None
+    """Of the sender that has the offer. None if that may not have started yet."""
 
     def connect(self) -> None: ...
 
@@ -39,7 +48,8 @@ class Sender:
         self.links = {0: link}  # by the sender's rank
         self.direct: dict[int, bool] = {}  # for the links whose data plane is open
         self.routes: tuple[Route, ...] = ()
-        self.users: dict[User, None] = {}
+        self.users: dict[User, float] = {}  # since when
+        self.heard_s: dict[int, float] = {}  # by the sender's rank
         self.spec: CacheSpec | None = None
         self.members: tuple[Member, ...] = ()
         self.greeted: set[int] = set()
@@ -54,8 +64,13 @@ class Sender:
             return self._context.config.mismatch(self._context.spec, self.spec)
         return self._other_layout
 
+    @property
+    def incarnation(self) -> int | None:
+        """None until it has answered."""
+        return self.members[0].incarnation if self.members else None
+
     def add(self, user: User) -> None:
-        self.users[user] = None
+        self.users[user] = self._context.now_s
         self.keep_alive()
 
     def tell(self, message: Message) -> None:
@@ -92,8 +107,16 @@ class Senders:
         self._context = context
         self.by_address: dict[str, Sender] = {}
         self.by_link: dict[int, tuple[Sender, int]] = {}
+        self._gone: OrderedDict[int | str, None] = OrderedDict()  # incarnations, and single-use addresses once met
 
-    def get(self, address: str) -> Sender:
+    def all(self) -> list[Sender]:
+        """The retired ones too."""
+        return [sender for sender, rank in self.by_link.values() if rank == 0]
+
+    def get(self, address: str, incarnation: int | None = None) -> Sender:
+        known = self.by_address.get(address)
+        if known and incarnation and known.incarnation not in (None, incarnation) and incarnation not in self._gone:
+            self._retire(known)  # either its links or the caller's word is out of date, and a new dial will tell
         if address not in self.by_address:
             sender = self.by_address[address] = Sender(self._context, address, self._dial(address))
             self.by_link[sender.links[0]] = sender, 0
@@ -137,6 +160,9 @@ class Senders:
         if not 0 < len(welcome.members) <= limits.MAX_RANKS:
             raise ValueError("it is not rank 0 of its group; use the sender's `engine.address`")
         sender.members = welcome.members
+        self._gone.pop(sender.address, None)
+        if welcome.single_use:
+            self._remember(sender.address)
         sender.adopt(config.parse_spec(welcome.spec), [shard_of(member) for member in welcome.members])
         # Every sending rank, an unused replica too, needs one receiver to keep its lease alive.
         ranks = {route.sender for route in sender.routes} | set(range(config.rank, len(sender.members), config.size))
@@ -151,7 +177,50 @@ class Senders:
             sender.wake()
 
     def refused(self, link: int) -> None:
-        """Nothing listens where this link is dialled, for now."""
+        """Nothing listens where this link is dialled. Fail the receives whose sender is known to have been there."""
+        if link not in self.by_link:
+            return
+        sender, rank = self.by_link[link]
+        was_up = rank > 0 or sender.address in self._gone
+        for user, since_s in list(sender.users.items()):
+            if since_s + limits.GONE_AFTER_S > self._context.now_s:
+                break
+            if was_up or user.incarnation is not None:
+                user.abort(
+                    Reason.PEER_LOST, f"sender {sender.address}: its rank {rank} has gone, and refuses connections"
+                )
+
+    def replaced(self, sender: Sender, incarnation: int | None) -> bool:
+        """Whether another engine has answered at the address of this one."""
+        if incarnation is None or sender.incarnation in (None, incarnation):
+            return False
+        self._remember(incarnation)
+        return True
+
+    def timed_out(self, sender: Sender, ranks: Iterable[int]) -> None:
+        """A receive has waited in vain for these ranks."""
+        since_s = self._context.now_s - self._context.config.timeout_s / 2
+        if not sender.is_store and any(sender.heard_s.get(rank, since_s) <= since_s for rank in ranks):
+            self._retire(sender)
+
+    def leave(self, sender: Sender, user: User) -> None:
+        del sender.users[user]
+        self._close_if_unused(sender)
+
+    def _retire(self, sender: Sender) -> None:
+        if self.by_address.get(sender.address) is sender:
+            del self.by_address[sender.address]
+            self._close_if_unused(sender)
+
+    def _close_if_unused(self, sender: Sender) -> None:
+        if sender.links and not sender.users and self.by_address.get(sender.address) is not sender:
+            close = partial(self.lose, sender.links[0], Reason.TIMEOUT, "it was retired")
+            self._context.timers.set(("dial", sender), self._context.now_s + _RETIRED_LINGER_S, close)
+
+    def _remember(self, gone: int | str) -> None:
+        self._gone[gone] = None
+        if len(self._gone) > _MAX_GONE:
+            self._gone.popitem(last=False)
 
     def link_lost(self, link: int, reason: Reason, detail: str) -> None:
         sender, _ = self.by_link[link]
@@ -163,7 +232,8 @@ class Senders:
 
     def lose(self, link: int, reason: Reason, detail: str) -> None:
         sender, _ = self.by_link[link]
-        del self.by_address[sender.address]
+        if self.by_address.get(sender.address) is sender:
+            del self.by_address[sender.address]
         links, sender.links, sender.ready = sender.links, {}, False
         for each in links.values():
             del self.by_link[each]

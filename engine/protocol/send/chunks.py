@@ -1,7 +1,7 @@
 """Cuts fetches into chunks, and decides whose goes next.
 
 Each link has a window of unacknowledged bytes, shared in turn by its fetches. So a huge transfer can't
-hold up a small one, and a stalled peer holds up only itself.
+hold up a small one. A stalled peer keeps its chunks' staging, so some is reserved for links that have none.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ class _Stream:
 
     @property
     def live(self) -> bool:
-        return self.offer.attempts.get(self.client) == self.fetch.attempt
+        return self.offer.fetches.get(self.client) is self.fetch
 
 
 @dataclass(eq=False)
@@ -66,7 +66,12 @@ class ChunkScheduler:
         self._used: defaultdict[Client, int] = defaultdict(int)
         self._shares: dict[Offer, _Share] = {}
         self.in_flight: dict[int, _Chunk] = {}
-        self.staging = Arena(limits.STAGING_CHUNKS * context.config.slot_bytes)
+        self.reserve_bytes = context.config.reserve_bytes
+        self.staging = Arena(context.config.staging_bytes + self.reserve_bytes)
+
+    @property
+    def _room_bytes(self) -> int:
+        return self.staging.free_bytes - self.reserve_bytes
 
     @property
     def pending(self) -> int:
@@ -76,9 +81,8 @@ class ChunkScheduler:
         stream = _Stream(client, offer, fetch, routes, {n: span.start for n, span in enumerate(fetch.spans)})
         share = self._shares.setdefault(offer, _Share())
         share.streams[client] = stream
-        for number in list(share.in_flight) if fetch.attempt else ():  # a new attempt acknowledges all of the last
-            if self.in_flight[number].stream.client is client and not self.in_flight[number].copying:
-                self._free(number)
+        if fetch.attempt:  # a new attempt acknowledges all of the last
+            self._take_back(share, client)
         self._enqueue(stream)
         self._pump()
 
@@ -100,6 +104,18 @@ class ChunkScheduler:
             if not self.in_flight[number].copying:
                 self._free(number)
         self._pump()
+
+    def drop(self, client: Client, offer: Offer) -> None:
+        """Take back the staging of a receiver that has left an offer which goes on."""
+        if (share := self._shares.get(offer)) is not None:
+            share.streams.pop(client, None)
+            self._take_back(share, client)
+            self._pump()
+
+    def _take_back(self, share: _Share, client: Client) -> None:
+        for number in list(share.in_flight):
+            if self.in_flight[number].stream.client is client and not self.in_flight[number].copying:
+                self._free(number)
 
     def _enqueue(self, stream: _Stream) -> None:
         if stream.cursors and not stream.queued:
@@ -145,7 +161,9 @@ class ChunkScheduler:
         size = max(self._config.chunk_bytes, stream.begun_bytes // 4)
         size = min(size, self._config.most_bytes(stream.fetch.direct), stream.fetch.chunk_bytes)
         if not stream.fetch.direct:  # chunks shrink with the room, so each stalled peer takes less than the last
-            size = min(size, self.staging.free_bytes // 4)
+            size = min(
+                size, max(self._room_bytes // 4, min(limits.RESERVED_CHUNK_BYTES, self.staging.free_bytes // 64))
+            )
         for index, start in stream.cursors.items():
             span, route = stream.fetch.spans[index], stream.routes[index]
             if start < (stop := min(span.stop, stream.offer.ready_rows(route))):
@@ -156,7 +174,7 @@ class ChunkScheduler:
         route, offer, direct = stream.routes[index], stream.offer, stream.fetch.direct
         size, used = (rows.stop - rows.start) * route.row_bytes, self._used.get(stream.client, 0)
         window = limits.WINDOW_CHUNKS * self._config.most_bytes(direct)
-        if used and used + size > (window if direct else min(window, self.staging.free_bytes)):
+        if used and used + size > (window if direct else min(window, self._room_bytes)):
             return False
         offset = None if direct else self.staging.take(size)
         if offset is None and not direct:

@@ -61,7 +61,7 @@ class Offer(Transfer):
         self.ready = 0
         self.meta: bytes | None = None
         self.owner: int | None = None
-        self.attempts: dict[Client, int] = {}  # the latest of each claimant; -1 until it fetches
+        self.fetches: dict[Client, Fetch | None] = {}  # the latest of each claimant
         self._on_close = on_close
         self._touched_s = context.now_s
         self._checked: tuple[int, bytes] | None = None
@@ -92,19 +92,31 @@ class Offer(Transfer):
         return self.ready // route.group.row_tokens if route.group.rules.grows else 0
 
     def claim(self, client: Client, owner: int) -> None:
-        if self.owner not in (None, owner):
+        """Rank 0 alone chooses the owner, since two receivers can reach the ranks in different orders.
+
+        The other ranks serve whoever asks. No receiver verifies without an answer from rank 0.
+        """
+        if self.config.rank == 0 and self.owner not in (None, owner):
             raise Refusal(Reason.DUPLICATE_ID, "another receiver has claimed this offer")
         self.owner = owner
-        self.attempts.setdefault(client, -1)
+        self.fetches.setdefault(client, None)
         client.offers[self] = None
+
+    def leave(self, client: Client, *, gave_up: bool) -> None:
+        """A receiver has gone. Rank 0 says whether that ends the offer."""
+        del self.fetches[client], client.offers[self]
+        self._touched_s = self.context.now_s
+        if gave_up and not any(self.fetches.values()):  # a duplicate must not have started the owner's deadline
+            self.stop_clock()
 
     def accept(self, client: Client, fetch: Fetch, routes: list[Route]) -> None:
         """Check a fetch against the offer before any copy, and raise Refusal if it asks for anything else."""
         self._check_prompt(fetch.tokens, fetch.key)
         for span, route in zip(fetch.spans, routes, strict=True):
             self._check_span(span, route, fetch.tokens)
-        self.attempts[client] = fetch.attempt
-        if self.move(Event.FETCH):
+        self.fetches[client] = fetch
+        self.move(Event.FETCH)
+        if self.deadline_s is None:
             self.start_clock()
 
     def _check_prompt(self, tokens: int, key: bytes) -> None:
@@ -155,8 +167,8 @@ class Offer(Transfer):
 
     def _close(self, outcome: Outcome) -> None:
         self.context.timers.cancel(("lease", self.key))
-        attempts, self.attempts = self.attempts, {}
-        for client in attempts:
+        clients, self.fetches = self.fetches, {}
+        for client in clients:
             del client.offers[self]
             if outcome.reason is not None:
                 self.context.send(client.link, refusal(self.key.id, outcome))
@@ -164,7 +176,7 @@ class Offer(Transfer):
 
     def _watch_lease(self) -> None:
         """Any word from a claimant renews the lease, so it is worked out only when it might have run out."""
-        ends_s = max([self._touched_s, *(client.heard_s for client in self.attempts)]) + self.config.lease_s
+        ends_s = max([self._touched_s, *(client.heard_s for client in self.fetches)]) + self.config.lease_s
         if ends_s > self.context.now_s:
             self.context.timers.set(("lease", self.key), ends_s, self._watch_lease)
         else:

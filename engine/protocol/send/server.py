@@ -62,7 +62,11 @@ class OfferServer:
             self._request(client, message)
         elif isinstance(message, Release):
             self._unpark(client, message.id)
-            self.release(message)
+            offer = self._transfers.get(Key(Role.SEND, message.id))
+            if self._group.leads:
+                self.release(message)
+            elif isinstance(offer, Offer) and client in offer.fetches:
+                self._leave(client, offer, gave_up=message.outcome.reason in (Reason.DUPLICATE_ID, Reason.CANCELLED))
 
     def _meet(self, link: int, message: ToSender) -> None:
         if isinstance(message, Hello):
@@ -80,7 +84,14 @@ class OfferServer:
         if broken is not None:
             reply: Bye | Welcome = Bye(Reason.PEER_LOST, f"its group is broken: {broken.detail}")
         elif members is not None:
-            reply = Welcome(config.incarnation, config.spec_wire, members, config.lease_s, self.access)
+            reply = Welcome(
+                incarnation=config.incarnation,
+                single_use=config.single_use,
+                spec=config.spec_wire,
+                members=members,
+                lease_s=config.lease_s,
+                access=self.access,
+            )
         else:
             return
         links, self._ungreeted = self._ungreeted, []
@@ -99,10 +110,18 @@ class OfferServer:
             self._ungreeted.remove(link)
         for transfer_id in list(client.parked):
             self._unpark(client, transfer_id)
-        for offer in client.offers:  # first, so that ending one offer starts no chunk of the next
-            del offer.attempts[client]
-        for offer in client.offers:
-            offer.abort(Reason.PEER_LOST, f"a receiving rank is lost: {detail}")
+        offers = list(client.offers)
+        for offer in offers:  # first, so that ending one offer starts no chunk of the next
+            offer.leave(client, gave_up=False)
+        for offer in offers:
+            if self._group.leads:  # every receiving rank has a link to this one too
+                offer.abort(Reason.PEER_LOST, f"a receiving rank is lost: {detail}")
+            else:
+                self.chunks.drop(client, offer)
+
+    def _leave(self, client: Client, offer: Offer, *, gave_up: bool) -> None:
+        offer.leave(client, gave_up=gave_up)
+        self.chunks.drop(client, offer)
 
     def _request(self, client: Client, request: Claim | Fetch) -> None:
         key = Key(Role.SEND, request.id)
@@ -128,7 +147,8 @@ class OfferServer:
 
     def _serve(self, client: Client, offer: Offer, request: Claim | Fetch) -> None:
         offer.claim(client, request.owner)
-        if isinstance(request, Fetch) and request.attempt > offer.attempts[client]:
+        last = offer.fetches[client]
+        if isinstance(request, Fetch) and (last is None or request.attempt > last.attempt):
             try:
                 routes = [self._route(span.lanes) for span in request.spans]
             except ValueError as error:
@@ -137,6 +157,7 @@ class OfferServer:
             self.chunks.serve(client, offer, request, routes)
 
     def release(self, release: Release) -> None:
+        """On rank 0: a receiving group has decided."""
         key = Key(Role.SEND, release.id)
         offer = self._transfers.get(key)
         tokens, reason, detail, evidence, repairs, _ = release.outcome
