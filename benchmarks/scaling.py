@@ -164,7 +164,7 @@ async def cache_calls(kind: str, clock: CpuClock, length: int) -> None:
 
 async def streamed(transport: str, clock: CpuClock, length: int) -> None:
     spec = spec_of("window")
-    options = {"transport": transport, "chunk_bytes": 4096}
+    options: dict[str, Any] = {"transport": transport, "chunk_bytes": 4096}
     async with (
         engine_of(spec, length // BLOCK, **options) as sender,
         engine_of(spec, length // BLOCK, **options) as receiver,

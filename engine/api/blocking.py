@@ -85,6 +85,10 @@ class BlockingEngine:
         return self._engine.address
 
     @property
+    def incarnation(self) -> str | None:
+        return self._engine.incarnation
+
+    @property
     def broken(self) -> bool:
         return self._engine.broken
 
@@ -106,11 +110,12 @@ class BlockingEngine:
         send = partial(self._engine.send, id, extent, meta=meta, ready=ready, to=to)
         return self._thread.call(lambda: BlockingHandle(self._thread, send()), ordered=True)
 
-    def receive(self, id: str, extent: Extent | None, *, source: str | Store) -> BlockingHandle:
+    def receive(
+        self, id: str, extent: Extent | None, *, source: str | Store, incarnation: str | None = None
+    ) -> BlockingHandle:
         """See `Engine.receive`. Returns at once."""
-        return self._thread.call(
-            lambda: BlockingHandle(self._thread, self._engine.receive(id, extent, source=source)), ordered=True
-        )
+        receive = partial(self._engine.receive, id, extent, source=source, incarnation=incarnation)
+        return self._thread.call(lambda: BlockingHandle(self._thread, receive()), ordered=True)
 
     def change_weights(self, model: str) -> None:
         """See `Engine.change_weights`."""

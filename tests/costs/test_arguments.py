@@ -304,3 +304,16 @@ def test_ranks_agree_on_a_minimum_of_numpy_and_torch_integers():
 def test_each_refusal_has_the_type_that_programs_catch(error, call):
     with pytest.raises(error):
         call()
+
+
+def test_a_blocking_engine_checks_and_passes_on_an_incarnation():
+    source, target = Extent([1], [0], salt=b""), Extent([1], [1], salt=b"")
+    with BlockingEngine(make_pool()) as sender, BlockingEngine(make_pool()) as receiver:
+
+        def receive(id, incarnation):
+            return receiver.receive(id, target, source=sender.address, incarnation=incarnation).result()
+
+        sender.send("a", source)
+        refused(lambda bad: receive("a", bad), "incarnation", [True, 7, "", "x" * 10**6])
+        assert receive("a", sender.incarnation)
+        assert receive("b", receiver.incarnation).reason == "peer_lost"
