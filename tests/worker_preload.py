@@ -2,7 +2,7 @@
 
 import gc
 
-import seam  # noqa: F401
+import seam.command  # noqa: F401
 import torch
 import transformers.models.auto.modeling_auto
 import transformers.models.llama.modeling_llama  # noqa: F401

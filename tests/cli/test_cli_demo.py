@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-import seam
+import seam.command
 import tokenizers
 import torch
 import transformers
@@ -40,7 +40,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def forks(monkeypatch):
-    seam.fork_workers(monkeypatch)
+    seam.command.fork_workers(monkeypatch)
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +101,7 @@ def test_every_kind_of_fault_shows(kind, folder, forks, capsys):
 
 
 def test_the_text_tells_of_repair_and_recompute_and_a_mismatch_fails(folder, forks, capfd, monkeypatch):
-    seam.change_reference_answer(monkeypatch, number=4)
+    seam.command.change_reference_answer(monkeypatch, number=4)
     assert main(["demo", "--model", folder, "--fault", "skip", "--transport", "tcp", "--max-new-tokens", "6"]) == 1
     out, err = capfd.readouterr()
     opening, clean, repaired, recomputed, wrong, closing = out.split("\n\n")

@@ -1,12 +1,11 @@
 """Every kind of fault is caught, and would have done harm if it were not."""
 
 import pytest
+import seam.bugs
+import seam.copies
 from oracle import Truth
 from support import BLOCK_BYTES, SPEC, agreed, ferry, open_side, prompt
 
-from kvferry.engine.copy.copier import Copier
-from kvferry.engine.protocol.receive.fetch import Order
-from kvferry.engine.protocol.receive.ledger import Ledger
 from kvferry.transport.faults import KINDS, FaultPlan
 
 CORRUPTING = ["skip", "truncate", "skip_and_duplicate", "misroute", "flip_bit", "stale"]
@@ -34,9 +33,7 @@ async def test_every_admitted_token_equals_the_source(kind, max_repairs, wrapped
 
 @pytest.mark.parametrize("kind", CORRUPTING)
 async def test_without_the_checks_the_same_faults_are_admitted(kind, monkeypatch):
-    for owner, name in (Ledger, "clean"), (Order, "adds_up"):
-        monkeypatch.setattr(owner, name, lambda self: True)
-    monkeypatch.setattr(Ledger, "record", lambda *_: True)
+    seam.bugs.check_nothing(monkeypatch)
     tokens, truth = prompt(100), Truth(SPEC, 100)
     async with open_side() as prefill, open_side(faults=FaultPlan({kind: 0.5}, 3), chunk_bytes=BLOCK_BYTES) as decode:
         extents = decode.extents(tokens)
@@ -64,20 +61,10 @@ async def test_only_the_failed_range_is_fetched_again_and_the_evidence_names_it(
 
 
 async def test_a_write_that_strays_onto_a_verified_block_is_found_by_the_second_reading(monkeypatch):
-    scatter, strayed = Copier.scatter, []
-
-    def astray(self, job, origin, after):
-        if job.rows.start != 48 or strayed:
-            return scatter(self, job, origin, after)
-        own, job.blocks = job.blocks, job.blocks * 0 + extents[0].blocks[1]
-        strayed.append(scatter(self, job, origin, after))
-        job.blocks = own
-        return self.digest(job, after)
-
-    monkeypatch.setattr(Copier, "scatter", astray)
     tokens, truth = prompt(100), Truth(SPEC, 100)
     async with open_side() as prefill, open_side(chunk_bytes=BLOCK_BYTES, max_repairs=0) as decode:
         extents = decode.extents(tokens)
+        seam.copies.misdirect_one_write(monkeypatch, first_row=48, block=extents[0].blocks[1])
         prefill.send("a", prefill.extents(tokens, truth))
         verdict = await agreed(decode.receive("a", extents, prefill.address))
     assert (verdict.reason, verdict.verified_tokens) == ("content", 16)

@@ -5,12 +5,13 @@ import pickle
 
 import numpy as np
 import pytest
+import seam.limits
+import seam.state
 import torch
 from oracle import Truth, photograph, same
 from support import RECURRENT, SPEC, WINDOWED, agreed, ferry, make_extent, make_pool, open_side, prompt, until
 
 from kvferry.engine import BlockingEngine, Engine, Extent, PrefixCache
-from kvferry.engine.protocol import limits
 
 pytestmark = pytest.mark.both_loops
 
@@ -159,12 +160,12 @@ async def test_a_callers_mistake_raises_and_costs_nothing(call, error, cause):
 
 
 async def test_a_forgotten_id_does_not_inherit_its_old_verdict(monkeypatch):
-    monkeypatch.setattr(limits, "MAX_REMEMBERED", 4)
+    seam.limits.lower(monkeypatch, MAX_REMEMBERED=4)
     async with open_side() as prefill, open_side(timeout_s=2) as decode:
         # Decode's send of "late" is decided before "old" and ends after it, so the two orders differ.
         [early] = prefill.receive("late", [None], decode.address)
         early.cancel()
-        await until(lambda: decode.engines[0]._shell.node.barrier.decisions)
+        await until(lambda: seam.state.remembered_decisions(decode.engines[0]))
         assert await ferry(prefill, decode, "old")
         await agreed(decode.send("late", decode.extents(TOKENS)))
         for name in "xyz":

@@ -1,11 +1,11 @@
 """Specs, and pools: their sizes, and the views that they take or refuse."""
 
 import pytest
+import seam.memory
 import torch
 from support import RECURRENT, SPEC, WINDOWED, spec_with
 
 from kvferry.engine import Buffer, CacheSpec, Engine, Group, KVPool, RankGroup, Shard
-from kvferry.engine.layout import sizing
 
 BLOCK = 16 * SPEC.bytes_per_token
 
@@ -59,7 +59,7 @@ def test_a_mistake_is_named(make, cause):
     ],
 )
 def test_the_smallest_limit_wins(limits, blocks, monkeypatch):
-    monkeypatch.setattr(sizing, "free_bytes", lambda device: 40 * BLOCK)
+    seam.memory.report_free_bytes(monkeypatch, 40 * BLOCK)
     assert KVPool.allocate(SPEC, **limits).num_blocks == blocks
 
 
@@ -86,8 +86,7 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(sizing, "_PROC", tmp_path / "proc")
-    monkeypatch.setattr(sizing, "_CGROUPS", tmp_path / "cgroup")
+    seam.memory.read_limits_from(monkeypatch, tmp_path / "proc", tmp_path / "cgroup")
     with pytest.raises(MemoryError, match="has 2,500 bytes"):
         KVPool.allocate(SPEC, 1)
 

@@ -11,10 +11,9 @@ from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
+import seam.devices
 import torch
 
-from kvferry.engine.runtime import device
-from kvferry.kernels import select
 from kvferry.kernels.cpu import CpuKernels
 
 _PATIENCE_S = 30
@@ -113,7 +112,7 @@ class Gpu:
             cudart=lambda: runtime,
             check_error=lambda _: None,
         )
-        monkeypatch.setattr(device, "torch", SimpleNamespace(**vars(torch) | {"cuda": cuda, "empty": self._empty}))
+        seam.devices.replace_cuda(monkeypatch, cuda, self._empty)
 
     def current(self, _device=None):
         return getattr(_thread, "stream", None) or self.default
@@ -122,8 +121,7 @@ class Gpu:
     def hosting(self):
         """Engines that start within this block take their pools to be on this GPU."""
         with self._monkeypatch.context() as patch:
-            patch.setattr(device, "open_device", device.CudaDevice)
-            patch.setattr(select, "load", lambda *_: Kernels(self))
+            seam.devices.take_pools_to_be_on_a_gpu(patch, partial(Kernels, self))
             yield
 
     def is_pinned(self, address, size_bytes):
@@ -171,8 +169,8 @@ class Kernels:
     def _queue(self, call, *arguments):
         *sides, rows = arguments
         for pages in sides:
-            if isinstance(staging := pages.table.owner, device.Region):
-                assert staging.tensor.is_cuda, "a kernel was given host memory"
+            if (staging := seam.devices.staging_behind(pages)) is not None:
+                assert staging.is_cuda, "a kernel was given host memory"
         digests = np.zeros((rows.cells, len(sides[0].table.lanes)), np.uint64)
         self._gpu.current().launch(
             lambda: np.copyto(digests, call(*arguments)), lambda: self._cpu.digest(sides[0], rows).tobytes()

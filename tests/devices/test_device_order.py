@@ -9,14 +9,12 @@ import time
 from functools import partial
 
 import pytest
+import seam.devices
 from fake_cuda import Gpu, Kernels, Stream, on_stream
 from oracle import Truth, photograph, same, scramble
 from support import BLOCK_BYTES, SPEC, agreed, ferry, make_extent, make_pool, open_side, prompt, until
 
 from kvferry.engine import BlockingEngine
-from kvferry.engine.copy.device import CudaDevice
-from kvferry.engine.runtime import held
-from kvferry.engine.runtime.backlog import Backlog
 from kvferry.transport.faults import FaultPlan
 
 TOKENS, TRUTH = prompt(100), Truth(SPEC, 100)
@@ -49,14 +47,14 @@ def on_cpu(**options):
 def marks(monkeypatch, guard):
     """The guard that orders an engine's copies after its caller's stream."""
     if not guard:
-        monkeypatch.setattr(CudaDevice, "mark", lambda self: None)
+        seam.devices.ignore_callers_stream(monkeypatch)
 
 
 @pytest.fixture
 def completions(monkeypatch, guard):
     """The guard that makes the host wait for a copy's completion event."""
     if not guard:
-        monkeypatch.setattr(CudaDevice, "wait", lambda self, event: None)
+        seam.devices.ignore_completion_events(monkeypatch)
 
 
 async def finish_when_awaited(stream, handle):
@@ -105,8 +103,8 @@ async def test_no_gather_starts_before_the_source_is_written(gpu, transport, gua
 
 @guards
 async def test_the_side_stream_keeps_that_order_by_itself(gpu, guard, monkeypatch):
-    monkeypatch.setattr(held, "PATIENCE_S", 0)
-    monkeypatch.setattr(Backlog, "submit", lambda self, task, after: self._worker.submit(task))
+    seam.devices.hold_calls_for(monkeypatch, 0)
+    seam.devices.queue_copies_at_once(monkeypatch)
     if not guard:
         monkeypatch.setattr(Stream, "wait_event", lambda self, event: None)
     async with on_gpu(gpu) as prefill, on_cpu() as decode:
@@ -235,7 +233,7 @@ async def test_closing_waits_for_a_scatter_before_it_unpins(gpu):
 @guards
 @pytest.mark.parametrize("role", ["send", "receive"])
 async def test_a_transfer_behind_a_long_kernel_holds_up_no_other(gpu, role, guard, monkeypatch):
-    monkeypatch.setattr(held, "PATIENCE_S", 60 if guard else 0)
+    seam.devices.hold_calls_for(monkeypatch, 60 if guard else 0)
     async with on_gpu(gpu) as prefill, on_gpu(gpu) as decode:
         (busy := Stream()).launch(lambda: None)
         extents = decode.extents(TOKENS, seed=1, first=20)
@@ -254,7 +252,7 @@ async def test_a_transfer_behind_a_long_kernel_holds_up_no_other(gpu, role, guar
 
 
 async def test_an_advance_that_is_not_computed_yet_holds_up_no_earlier_token(gpu, monkeypatch):
-    monkeypatch.setattr(held, "PATIENCE_S", 60)
+    seam.devices.hold_calls_for(monkeypatch, 60)
     async with on_gpu(gpu) as prefill, on_cpu() as decode:
         [source], [pool], extents = prefill.extents(TOKENS), prefill.pools, decode.extents(TOKENS)
         TRUTH.write(pool, source, end=80)
@@ -271,7 +269,7 @@ async def test_an_advance_that_is_not_computed_yet_holds_up_no_earlier_token(gpu
 @pytest.mark.parametrize("role", ["send", "receive", "start"])
 @pytest.mark.parametrize("ending", ["cancel", "peer cancel", "close", "deadline"])
 async def test_a_stream_that_never_ends_still_gives_a_verdict_and_no_copy(gpu, role, ending, monkeypatch):
-    monkeypatch.setattr(held, "PATIENCE_S", 60 if ending in ("cancel", "close") else 0.1)
+    seam.devices.hold_calls_for(monkeypatch, 60 if ending in ("cancel", "close") else 0.1)
     options = {"timeout_s": 0.2} if ending == "deadline" else {}
     async with on_gpu(gpu, **options) as stuck, on_cpu() as peer:
         [engine], [extent], others = stuck.engines, stuck.extents(TOKENS), peer.extents(TOKENS)

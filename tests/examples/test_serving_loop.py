@@ -11,6 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import seam.bugs
+import seam.models
 import tokenizers
 import transformers
 from serving.answer import Answer
@@ -20,7 +22,6 @@ from serving.scheduler import Scheduler
 from serving_rig import VOCAB, ask, cut, greedy, idle_reports, router_in_this_process, save_model, words
 from support import until
 
-from kvferry.engine import PrefixCache
 from kvferry.engine.hosts.transformers import PagedModel
 from kvferry.transport.faults import KINDS
 
@@ -85,9 +86,7 @@ async def test_windows_and_recurrent_state(family, tmp_path):
 
 async def test_the_comparison_notices_damage_that_gets_past_the_gate(llama, monkeypatch):
     model, folder = llama
-    monkeypatch.setattr(
-        PrefixCache, "commit", lambda cache, extent, _: cache.commit_computed(extent, start=0, end=len(extent.tokens))
-    )
+    seam.bugs.commit_without_verdict(monkeypatch)
     async with router_in_this_process(Settings(folder, **SMALL, faults={"skip": 1.0})) as router:
         answer, _ = await ask(router, Request(words(50, 0), 10))
     assert answer != greedy(model, words(50, 0), 10)
@@ -120,14 +119,13 @@ async def test_answers_that_outgrow_the_pool_together_take_turns_and_one_that_ca
 
 
 async def test_a_cancel_during_prefill_keeps_the_blocks_until_the_model_stops_and_skips_the_rest(llama, monkeypatch):
-    go, chunks, forward = threading.Event(), [], PagedModel.forward
+    go, chunks = threading.Event(), []
 
-    def held(paged, extent, start, end):
+    def hold(paged):
         chunks.append(paged.cache)
         go.wait(60)
-        return forward(paged, extent, start, end)
 
-    monkeypatch.setattr(PagedModel, "forward", held)
+    seam.models.before_forward(monkeypatch, hold)
     async with router_in_this_process(Settings(llama[1], **SMALL)) as router:
         asking = asyncio.create_task(ask(router, Request(words(100, 0), 5)))
         await until(lambda: chunks, 60)

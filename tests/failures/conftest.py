@@ -3,6 +3,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import seam.copies
 
 pytest.register_assert_rewrite("party")
 
@@ -10,7 +11,6 @@ from party import Party  # noqa: E402
 from remote import Remote  # noqa: E402
 
 from kvferry.engine import RankGroup, Shard  # noqa: E402
-from kvferry.engine.protocol import context  # noqa: E402
 
 
 class Cast:
@@ -49,7 +49,7 @@ class Cast:
 @pytest.fixture
 def small_staging(monkeypatch):
     """Staging of a few chunks, however small they are."""
-    monkeypatch.setattr(context, "ROUTE_ROW_BYTES", 1)
+    seam.copies.shrink_staging(monkeypatch)
 
 
 @pytest.fixture

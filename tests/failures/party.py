@@ -7,6 +7,7 @@ import tempfile
 import time
 from logging.handlers import BufferingHandler
 
+import seam.state
 from oracle import Truth, bits, photograph, same
 from remote import footprint, private_bytes
 from support import BLOCK_BYTES, SPEC, make_pool, prompt, until
@@ -124,7 +125,7 @@ class Party:
         await asyncio.sleep(0)
         assert same(photograph(self.pool), self.expected)
         assert self.cache.free_blocks == self.pool.num_blocks
-        await until(lambda: not any(self.engine._shell.node.holdings().values()), 60)
+        await until(lambda: not any(seam.state.holdings(self.engine).values()), 60)
         assert len(self.errors.buffer) <= errors, [self.errors.format(record) for record in self.errors.buffer]
 
 

@@ -21,13 +21,14 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
+import seam.copies
 import uvloop
 from oracle import Truth
 from remote import Died, Remote, footprint, private_bytes
 from support import BLOCK_BYTES, SPEC, make_pool, prompt
 
 from kvferry.engine import Engine, PrefixCache, RankGroup, Shard
-from kvferry.engine.runtime import worker
 from kvferry.transport.faults import KINDS, FaultPlan
 
 TIMEOUT_S = 1.5
@@ -52,7 +53,7 @@ class Rank:
 
     def __init__(self, shard, wrapped, threaded, seed):
         if threaded:  # or chunks this small would never reach the copying thread
-            worker.SHORT_BYTES = 0
+            seam.copies.copy_on_the_thread(pytest.MonkeyPatch())
         self.pool = make_pool(num_blocks=IN_FLIGHT * MAX_TOKENS // 16, shard=shard, wrapped=wrapped)
         self.cache = PrefixCache(self.pool)
         self.faults = FaultPlan(CHANCES, seed, delay_s=0.02)

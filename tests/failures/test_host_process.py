@@ -12,11 +12,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import seam.network
 from party import PLANES, Party, aftermath, halfway, soon
 from support import free_port, make_extent, make_pool, prompt
 
 from kvferry.engine import BlockingEngine, Engine
-from kvferry.transport import forks
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
@@ -69,7 +69,7 @@ class Host(Party):
         """A child that lives until the test closes this pipe, like a data loader's worker."""
         held, (ready, telling) = os.open(fifo, os.O_RDONLY), os.pipe()
         if not guarded:
-            forks._claims.clear()
+            seam.network.leave_sockets_open_in_forks()
         if not os.fork():
             os.write(telling, b"1")
             os.read(held, 1)

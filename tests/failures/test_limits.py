@@ -10,6 +10,8 @@ from pathlib import Path
 
 import msgpack
 import pytest
+import seam.limits
+import seam.state
 import torch
 import zmq
 import zmq.asyncio
@@ -19,9 +21,9 @@ from support import SPEC, agreed, ferry, open_side, prompt, until
 from kvferry.engine import CacheSpec, Extent, Reason
 from kvferry.engine.protocol import limits
 from kvferry.engine.protocol import messages as m
-from kvferry.transport.codec import MAX_FRAME_BYTES, Codec
+from kvferry.engine.protocol.messages import CODEC
+from kvferry.transport.codec import MAX_FRAME_BYTES
 
-CODEC = Codec(m.WIRE_VERSION, m.TAGS)
 HELLO = m.Hello()
 
 
@@ -123,10 +125,9 @@ async def test_an_id_that_was_never_offered_times_out_by_name(cast):
 
 
 async def test_20000_frames_with_unknown_ids_fill_no_table_past_its_limit(cast, raw, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_PENDING", 1000)
-    monkeypatch.setattr(limits, "MAX_REMEMBERED", 1000)
+    seam.limits.lower(monkeypatch, MAX_PENDING=1000, MAX_REMEMBERED=1000)
     prefill, decode = await cast.here(), await cast.here()
-    sock, node, refusals = raw(prefill.address), prefill.engine._shell.node, []
+    sock, engine, refusals = raw(prefill.address), prefill.engine, []
     await tell(sock, HELLO)
     for number in range(5000):
         await tell(sock, m.Release(f"released-{number}", 1, m.Outcome(0, Reason.CANCELLED)))
@@ -137,7 +138,7 @@ async def test_20000_frames_with_unknown_ids_fill_no_table_past_its_limit(cast, 
         while len(refusals) < 9000:
             refusals += [each for each in CODEC.decode(await sock.recv()) if isinstance(each, m.Refuse)]
     assert all(each.reason == "overloaded" and "limit of 1000" in each.detail for each in refusals)
-    assert (node.holdings()["parked"], len(node.barrier.decisions)) == (1000, 1000)
+    assert (seam.state.holdings(engine)["parked"], seam.state.remembered_decisions(engine)) == (1000, 1000)
     assert await request(prefill, decode)
     sock.close(0)
     await aftermath(prefill, decode)
@@ -167,7 +168,7 @@ async def test_10000_transfers_are_pending_at_once_and_all_succeed():
             receiver.receive(str(block), Extent(tokens, [block], salt=b""), source=sender.address)
             for block in range(10_000)
         ]
-        await until(lambda: sender._shell.node.holdings()["parked"] == 10_000, 120)
+        await until(lambda: seam.state.holdings(sender)["parked"] == 10_000, 120)
         sends = [sender.send(str(block), Extent(tokens, [9999 - block], salt=b"")) for block in range(10_000)]
         assert sender.stats()["pending"] == receiver.stats()["pending"] == 10_000
         assert all(await asyncio.gather(*sends, *receives))
@@ -204,7 +205,7 @@ async def test_the_largest_meta_and_id_reach_every_rank_and_one_more_byte_raises
 
 
 async def test_the_heap_stops_growing_once_the_remembered_ids_are_at_their_limit(monkeypatch, caplog):
-    monkeypatch.setattr(limits, "MAX_REMEMBERED", 50)
+    seam.limits.lower(monkeypatch, MAX_REMEMBERED=50)
     caplog.set_level(logging.ERROR)
     async with open_side(timeout_s=120) as prefill, open_side(tp=2, timeout_s=120) as decode:
         sources, extents, objects = prefill.extents(prompt(20)), decode.extents(prompt(20)), []

@@ -10,11 +10,12 @@ import time
 from pathlib import Path
 
 import pytest
+import seam.copies
+import seam.limits
 from party import PLANES, aftermath, halfway, request, soon
 from remote import footprint
 from support import BLOCK_BYTES, free_port, make_extent, prompt, until
 
-from kvferry.engine.copy.copier import Copier
 from kvferry.engine.protocol import limits
 
 each_plane = pytest.mark.parametrize("plane", PLANES)
@@ -41,14 +42,11 @@ async def test_the_receiver_is_told_why_the_sender_gave_up(cast, plane, ready, h
 
 @pytest.mark.parametrize(("plane", "step"), [("mapped", "digest"), ("staged", "gather"), ("tcp", "scatter")])
 async def test_a_copy_that_raises_fails_its_transfer_and_no_other(cast, plane, step, monkeypatch, caplog):
-    copy = getattr(Copier, step)
-
-    def raising(self, job, *rest):
-        if job.key.id == "A" and job.rows.start >= 16 and (step != "digest" or job.key.role == "send"):
+    def fail(role, id, first_row):
+        if id == "A" and first_row >= 16 and (step != "digest" or role == "send"):
             raise RuntimeError("the device fell over")
-        return copy(self, job, *rest)
 
-    monkeypatch.setattr(Copier, step, raising)
+    seam.copies.before_copy(monkeypatch, step, fail)
     prefill, decode = await cast.here(**PLANES[plane]), await cast.here()
     verdict, other = await soon(asyncio.gather(request(prefill, decode, "A"), request(prefill, decode)))
     assert (verdict.reason, verdict.verified_tokens, other.verified) == ("coverage", 16, True)
@@ -126,7 +124,7 @@ async def test_5000_frames_for_a_frozen_sender_hold_up_nobody(cast, plane, recor
 async def test_frozen_receivers_leave_staging_for_the_others(
     cast, plane, chunks, receivers, small_staging, monkeypatch, record_property
 ):
-    monkeypatch.setattr(limits, "STAGING_CHUNKS", chunks)
+    seam.limits.lower(monkeypatch, STAGING_CHUNKS=chunks)
     prefill, decode = await cast.here(**PLANES[plane]), await cast.here()
     stalled = []
     for seed in range(receivers):  # each would take a window of 3.5 chunks, which can't shrink here

@@ -6,14 +6,15 @@ from collections import Counter
 from contextlib import ExitStack
 
 import pytest
+import seam.bugs
+import seam.copies
+import seam.limits
+import seam.state
 from oracle import Truth
 from party import PATIENCE_S, aftermath, request, soon
 from support import BLOCK_BYTES, SPEC, make_pool, prompt, until
 
 from kvferry.engine import BlockingEngine, PrefixCache, RankGroup, Shard
-from kvferry.engine.protocol import limits
-from kvferry.engine.protocol.group.barrier import Barrier
-from kvferry.engine.runtime import worker
 from kvferry.transport.faults import FaultPlan
 
 PROMPTS = [prompt(64, seed) for seed in range(12)]
@@ -43,8 +44,7 @@ async def test_a_rank_that_dies_after_voting_leaves_one_verdict(cast):
     sent = prefill.send("A", 1)
     first = leader.receive("A", 1, prefill.address)
     mortal.receive("A", 1, prefill.address).cancel()  # only this test's wait for it
-    polls = leader.engine._shell.node.barrier.polls
-    await until(lambda: [len(poll.ballots) for poll in polls.values()] == [2], 60)
+    await until(lambda: seam.state.ballots_counted(leader.engine) == [2], 60)
     mortal.kill()
     verdicts = await soon(asyncio.gather(first, slow.receive("A", 1, prefill.address)))
     assert verdicts[0] == verdicts[1]
@@ -58,7 +58,7 @@ async def test_a_rank_gives_up_a_frozen_rank_0_and_admits_nothing(cast, monkeypa
     prefill, (leader, rank) = await cast.here(), await cast.group(cast.apart, cast.here, timeout_s=1)
     while not await request(prefill, [leader, rank]):
         pass
-    monkeypatch.setattr(limits, "leader_grace_s", lambda timeout_s: 0.1)
+    seam.limits.give_up_rank_0_after(monkeypatch, 0.1)
     leader.freeze()
     sent, verdict = prefill.send("A", 1), await soon(rank.receive("A", 1, prefill.address))
     assert (verdict.reason, verdict.verified_tokens, rank.engine.broken) == ("rank_lost", 0, True)
@@ -70,7 +70,7 @@ async def test_a_rank_gives_up_a_frozen_rank_0_and_admits_nothing(cast, monkeypa
 
 
 async def test_1000_requests_cancelled_anywhere_end_once_and_alike(cast, monkeypatch):
-    monkeypatch.setattr(worker, "SHORT_BYTES", 0)
+    seam.copies.copy_on_the_thread(monkeypatch)
     faults = FaultPlan({"delay": 0.3}, delay_s=0.002)
     prefill, ranks = await cast.here(pool={"wrapped": True}), await cast.group(cast.here, cast.here, faults=faults)
     rng, reports, states = random.Random(0), [], Counter()
@@ -107,7 +107,7 @@ class Scheduler:
 
     def __init__(self, rank, size, leader, faults=None, alone=False):
         if alone:  # a planted bug, which the tests must notice
-            Barrier.vote = lambda self, key, ballot, _: self.abandon(key, ballot.outcome)
+            seam.bugs.skip_the_vote(pytest.MonkeyPatch())
         self.cache = PrefixCache(pool := make_pool(shard=Shard(rank, size), num_blocks=24))
         options = {"max_repairs": 0, "chunk_bytes": BLOCK_BYTES // 4, "timeout_s": PATIENCE_S}
         self.engine = BlockingEngine(pool, group=RankGroup(rank, size, leader), faults=faults, **options)

@@ -1,21 +1,23 @@
 """Bytes that come late, twice, or from blocks that have changed hands."""
 
 import asyncio
+import os
+import signal
 import threading
-import time
 
 import pytest
+import seam.copies
 import torch
-from party import PLANES, Script, aftermath, halfway, request, soon
+from party import PLANES, Party, Script, aftermath, halfway, request, soon
 from support import BLOCK_BYTES, prompt, until
 
 from kvferry.engine import CacheSpec, PoolExhausted
-from kvferry.engine.copy.copier import Copier
-from kvferry.engine.runtime import worker
 from kvferry.transport.faults import FaultPlan
 
 each_plane = pytest.mark.parametrize("plane", PLANES)
 EIGHT = {"num_blocks": 8}
+LEASE_S = 1
+TRIES = 3  # a machine that stalls for most of a lease ends it too, but not every time
 
 
 def sender(plane, **pool):
@@ -53,16 +55,15 @@ async def test_a_sender_that_wakes_after_the_cancel_cannot_touch_the_next_reques
 @each_plane
 @pytest.mark.parametrize("route", ["cancel", "task", "sender", "close"])
 async def test_blocks_stay_pinned_while_a_copy_can_still_write_them(cast, plane, route, monkeypatch):
-    scatter, paused, resume = Copier.scatter, threading.Event(), threading.Event()
+    paused, resume = threading.Event(), threading.Event()
 
-    def pausing(self, job, *rest):
-        if job.key.id == "A" and job.rows.start == 48:
+    def pause(role, id, first_row):
+        if id == "A" and first_row == 48:
             paused.set()
             resume.wait(60)
-        return scatter(self, job, *rest)
 
-    monkeypatch.setattr(Copier, "scatter", pausing)
-    monkeypatch.setattr(worker, "SHORT_BYTES", 0)
+    seam.copies.before_copy(monkeypatch, "scatter", pause)
+    seam.copies.copy_on_the_thread(monkeypatch)
     prefill, decode = await cast.here(**PLANES[plane]), await cast.here(pool=EIGHT)
     sent = prefill.send("A", 1)
     with decode.cache.reserve(prompt(128, 1), salt=b"") as extent:
@@ -114,38 +115,62 @@ async def test_an_offer_serves_one_receiver_even_while_it_is_open(cast):
     await aftermath(prefill, second)
 
 
-async def test_a_slow_reader_keeps_its_lease_or_fails(cast, monkeypatch):
-    scatter = Copier.scatter
-    monkeypatch.setattr(Copier, "scatter", lambda *arguments: time.sleep(0.25) or scatter(*arguments))
-    monkeypatch.setattr(worker, "SHORT_BYTES", 0)
-    prefill, decode = await cast.here(pool=EIGHT, lease_s=1), await cast.here()
-    sent, received = prefill.send("A", 1), decode.receive("A", 1, prefill.address)
-    sent = await sent
-    reused = prefill.send("B", 2)
-    assert (await received).reason == sent.reason
-    assert sent.reason in (None, "expired")  # the second only if this machine stalls for a whole lease
-    monkeypatch.undo()
-    await asyncio.gather(reused, decode.receive("B", 2, prefill.address))
-    await aftermath(prefill, decode)
+async def test_a_slow_reader_keeps_its_lease(cast):
+    """One chunk takes longer than the lease, and the reader has nothing else to say meanwhile."""
+    prefill = await cast.here(pool=EIGHT, lease_s=LEASE_S)
+    for seed in range(TRIES):
+        decode = await cast.here(faults=Script("delay", delay_s=1.5 * LEASE_S))
+        sent, received = prefill.send(f"A{seed}", seed), decode.receive(f"A{seed}", seed, prefill.address)
+        sent = await sent
+        reused = prefill.send(f"B{seed}", TRIES + seed)
+        assert (await received).reason == sent.reason
+        assert sent.reason in (None, "expired")
+        await asyncio.gather(reused, decode.receive(f"B{seed}", TRIES + seed, prefill.address))
+        await aftermath(prefill, decode)
+        if sent.verified:
+            break
+    assert sent.verified, "the lease was not renewed"
+
+
+class Freezing(Party):
+    """Can stop its own process between the arrival of a chunk's digests and the copy of its bytes."""
+
+    async def open(self, **options):
+        self.script = Script()
+        return await super().open(faults=self.script, **options)
+
+    def freeze_at_next_chunk(self):
+        def kinds():
+            os.kill(os.getpid(), signal.SIGSTOP)
+            yield None
+
+        self.script.kinds = kinds()
 
 
 @each_plane
 async def test_a_lease_that_ends_mid_read_gives_no_mixture(cast, plane):
-    """The reader has the digests of A's last blocks, and copies them only when they hold B."""
-    prefill = await cast.here(**sender(plane, **EIGHT), lease_s=1)
-    decode = await cast.apart(faults=Script(*[None] * 5, *["delay"] * 3, delay_s=0.5))
-    other = await cast.here()
+    """The lease lasts until the reader freezes. It has the digests of A's last blocks, and copies when they hold B."""
+    prefill = await cast.here(**sender(plane, **EIGHT), lease_s=LEASE_S)
+    decode, other = await cast.apart(Freezing), await cast.here()
     await aftermath(prefill, other)
-    before = prefill.stats()["bytes_sent"]
-    sent, received = prefill.send("A", 1), decode.receive("A", 1, prefill.address)
-    await until(lambda: sent.done() or prefill.stats()["bytes_sent"] == before + 8 * BLOCK_BYTES)
-    decode.freeze()
-    sent = await soon(sent)
-    await request(prefill, other, "B")
+    for seed in range(TRIES):
+        sent, received = prefill.send(id := f"A{seed}", seed, ready=80), decode.receive(id, seed, prefill.address)
+        await asyncio.wait([sent], timeout=1.5 * LEASE_S)
+        if not sent.done():
+            break
+        await soon(received)
+    assert not sent.done(), "the lease was not renewed"
+    await decode.counts("bytes_received", 5 * BLOCK_BYTES)
+    await decode.freeze_at_next_chunk()
+    prefill.advance(id, 128)
+    assert (await soon(sent)).reason == "expired"
+    assert await request(prefill, other, "B")
     decode.thaw()
     verdict = await soon(received)
-    assert sent.reason == "expired" or verdict.verified
-    assert verdict.reason in (None, "expired")
+    if plane == "mapped":
+        assert (verdict.reason, verdict.verified_tokens) == ("expired", 80)
+    else:  # staging may still hold A
+        assert verdict.reason in (None, "expired")
     await aftermath(prefill, decode)
 
 

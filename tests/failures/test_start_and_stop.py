@@ -10,12 +10,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
+import seam.bugs
 from party import Party, aftermath, halfway, soon
 from remote import footprint
 from support import make_pool, until
 
 from kvferry.engine import BlockingEngine, Engine
-from kvferry.engine.protocol.node import Node
 
 
 @contextmanager
@@ -148,7 +148,7 @@ async def test_a_receiver_that_runs_out_of_descriptors_fails_only_that_transfer(
 async def test_a_bug_stops_its_engine_and_ends_every_transfer(cast, monkeypatch, caplog):
     prefill, decode = await cast.here(), await cast.apart()
     sent, received = await halfway(prefill, decode)
-    monkeypatch.setattr(Node, "advance", lambda *_: 1 / 0)
+    seam.bugs.raise_on_advance(monkeypatch)
     prefill.advance("A", 128)
     assert [verdict.reason for verdict in await soon(asyncio.gather(sent, received))] == ["rank_lost", "peer_lost"]
     assert "ZeroDivisionError" in caplog.text

@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import kernel_cases as cases
 import numpy as np
 import pytest
+import seam.kernels
 import torch
 from hypothesis import given, settings
 from kernel_cases import Case, Lane, Layout, Side
 from kernel_oracle import mix
 
-from kvferry.kernels import cpu_pair
 from kvferry.kernels.select import load, paired
 from kvferry.kernels.table import Rows
 
@@ -44,8 +44,7 @@ def test_any_geometry(kernels, case):
 
 @pytest.mark.parametrize("name", cases.CASES)
 def test_two_threads_share_a_call(name, monkeypatch):
-    monkeypatch.setattr(cpu_pair, "LEAST_BYTES", 0)
-    monkeypatch.setattr(cpu_pair, "PART_BYTES", 64)
+    seam.kernels.share_every_call(monkeypatch)
     with paired() as kernels:
         cases.check_case(kernels, cases.CASES[name])
 
@@ -62,7 +61,7 @@ def test_a_shared_call_waits_for_its_helper():
         walked.extend(range(first, stop))
 
     with paired() as kernels:
-        kernels._cover(walk, 5, cpu_pair.LEAST_BYTES)
+        seam.kernels.share_walk(kernels, walk, lanes=5)
         assert sorted(walked) == [0, 1, 2, 3, 4]
 
 

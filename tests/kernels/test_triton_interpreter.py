@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import kernel_cases as cases
 import numpy as np
 import pytest
+import seam.kernels
 import torch
 from hypothesis import given, settings
 
@@ -42,7 +43,7 @@ def test_any_geometry(kernels, case):
 
 @pytest.mark.parametrize("programs", [1, 4])
 def test_wide_rows_in_fewer_segments_than_steps(kernels, monkeypatch, programs):
-    monkeypatch.setattr("kvferry.kernels.triton_tiles.BUSY_PROGRAMS", programs)
+    seam.kernels.set_busy_programs(monkeypatch, programs)
     cases.check_case(kernels, cases.CASES["wide"], ["readback"])
 
 

@@ -9,13 +9,13 @@ import os
 import time
 from pathlib import Path
 
+import seam.network
 import torch
 import torch.distributed as dist
 from oracle import Truth
 from support import SPEC, make_extent, make_pool, prompt
 
 from kvferry.engine import BlockingEngine, RankGroup, Shard
-from kvferry.transport import channel, tcp
 
 _CLONE_NEWNET, _CLONE_NEWNS, _MS_PRIVATE_TREE = 0x40000000, 0x20000, 0x44000
 
@@ -32,7 +32,7 @@ class Worker:
 
     def open(self, rank, size, leader=None, silence_s=None, **options):
         if silence_s is not None:
-            channel.SILENCE_S = tcp.SILENCE_S = silence_s
+            seam.network.give_up_silent_peers_after(silence_s)
         self.pool = make_pool(num_blocks=512, shard=Shard(rank, size), wrapped=True)
         group = RankGroup(rank, size, leader) if leader else None
         self.engine = BlockingEngine(self.pool, group=group, **options)

@@ -9,10 +9,10 @@ import socket
 import time
 
 import pytest
+import seam.network
 from support import ferry, free_port, make_pool, open_side, until
 
 from kvferry.engine import Engine, RankGroup
-from kvferry.engine.runtime import planes
 
 
 def has_ipv6():
@@ -91,7 +91,7 @@ async def test_one_sender_serves_each_receiver_its_own_way():
 
 
 async def test_auto_goes_on_to_tcp_when_shared_memory_is_refused(monkeypatch):
-    monkeypatch.setattr(planes.shm, "share", lambda memories, sock: sock.close())
+    seam.network.refuse_shared_memory(monkeypatch)
     async with open_side(listen="tcp://127.0.0.1:0", lease_s=0.5) as prefill, open_side() as decode:
         assert (await ferry(prefill, decode)).verified
         assert transports(decode) == ["tcp"]

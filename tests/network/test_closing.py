@@ -7,9 +7,8 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import seam.network
 from support import BLOCK_BYTES, ferry, open_side
-
-from kvferry.transport import tcp
 
 
 @contextlib.contextmanager
@@ -68,18 +67,13 @@ async def test_chunks_leave_no_reference_cycles(transport):
 
 @pytest.mark.parametrize("starved", ["TcpServer", "TcpReader"])
 async def test_a_connection_that_gets_no_thread_costs_one_transfer(starved, monkeypatch):
-    def start_one_only(thread):
-        if isinstance(getattr(thread._target, "__self__", None), getattr(tcp, starved)) and not next(allowed, False):
-            raise RuntimeError("can't start new thread")
-        start(thread)
-
-    start, allowed, before = threading.Thread.start, iter([True]), held()
+    before = held()
     async with (
         open_side(transport="tcp", lease_s=1, pool={"wrapped": True}) as prefill,
         open_side(pool={"wrapped": True}, transport="tcp") as decode,
     ):
         with monkeypatch.context() as patch:
-            patch.setattr(threading.Thread, "start", start_one_only)
+            seam.network.allow_one_thread(patch, starved)
             assert (await ferry(prefill, decode)).reason == "peer_lost"
         assert (await ferry(prefill, decode, "next")).verified
     assert not held() - before

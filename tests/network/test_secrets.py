@@ -8,15 +8,15 @@ import struct
 import traceback
 
 import pytest
+import seam.network
+import seam.state
 import zmq
 import zmq.asyncio
 from oracle import Truth, photograph, same
 from support import SPEC, agreed, ferry, free_port, make_pool, open_side, prompt, until
 
 from kvferry.engine import Engine, RankGroup
-from kvferry.engine.protocol.messages import TAGS, WIRE_VERSION, Hello
-from kvferry.transport import door
-from kvferry.transport.codec import Codec
+from kvferry.engine.protocol.messages import CODEC, Hello
 from kvferry.transport.security import Keys
 
 SECRET, WRONG = "correct horse battery", "incorrect horse battery"
@@ -51,7 +51,9 @@ async def test_a_receiver_without_the_secret_gets_nothing(transport, secret, cap
         assert (await agreed(decode.receive("a", extents, prefill.address))).verified
         assert decode.holds(truth, extents)
         engines = [side.engines[0] for side in (prefill, stranger, decode)]
-        shown = [(engine, vars(engine), engine.address, engine.stats()) for engine in engines]
+        shown = [
+            (engine, vars(engine), seam.state.options(engine), engine.address, engine.stats()) for engine in engines
+        ]
         assert "horse" not in repr([shown, verdict, sends, caplog.text])
 
 
@@ -75,14 +77,14 @@ async def test_a_rank_without_the_secret_cannot_join():
 async def test_knowing_the_public_key_does_not_open_the_control_port(guard, monkeypatch):
     """CURVE alone lets in any client that knows the server's public key."""
     if not guard:
-        monkeypatch.setattr(Keys, "answer", lambda self, request: [b"1.0", request[1], b"200", b"", b"", b""])
+        seam.network.admit_any_key(monkeypatch)
     async with open_side(listen=LISTEN, secret=SECRET) as prefill:
         with zmq.asyncio.Context() as context, context.socket(zmq.DEALER) as sock:
             sock.linger = 0
             Keys(SECRET).dial(sock)
             sock.curve_publickey, sock.curve_secretkey = zmq.curve_keypair()
             sock.connect(prefill.address)
-            await sock.send(next(Codec(WIRE_VERSION, TAGS).encode([Hello()])))
+            await sock.send(next(CODEC.encode([Hello()])))
             assert bool(await sock.poll(500 if guard else 10_000)) is not guard
 
 
@@ -114,7 +116,7 @@ async def test_the_data_port_serves_only_those_who_came_by_the_control_port(secr
     async with open_side(transport="tcp", data_port=port, secret=secret) as prefill, open_side(secret=secret) as decode:
         assert (await ferry(prefill, decode)).verified  # so staging holds KV
         with monkeypatch.context() as patch:
-            patch.setattr(door, "HANDSHAKE_S", 0.2)
+            seam.network.limit_handshake(patch, 0.2)
             assert await ask_data_port(port, PROOFS[proof]) == b""
         await until(lambda: prefill.engines[0].stats()["connections_refused"] == 1)
         assert (await ferry(prefill, decode, "next")).verified
@@ -124,12 +126,12 @@ async def test_without_its_check_the_data_port_would_serve_anyone(monkeypatch):
     port = free_port()
     async with open_side(transport="tcp", data_port=port) as prefill, open_side() as decode:
         assert (await ferry(prefill, decode)).verified
-        monkeypatch.setattr(door.hmac, "compare_digest", lambda *_: True)
+        seam.network.admit_any_proof(monkeypatch)
         assert len(set(await ask_data_port(port, PROOFS["wrong"]))) > 200
 
 
 async def test_silent_callers_do_not_lock_the_data_port(monkeypatch):
-    monkeypatch.setattr(door, "MAX_CALLERS", 4)
+    seam.network.limit_unproven_callers(monkeypatch, 4)
     port = free_port()
     async with open_side(transport="tcp", data_port=port) as prefill, open_side() as decode:
         callers = [await asyncio.open_connection("127.0.0.1", port) for _ in range(8)]
@@ -159,10 +161,7 @@ def test_errors_do_not_repeat_a_secret(options):
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "*", "[::]"])
 async def test_listening_beyond_loopback_needs_a_secret(host, monkeypatch):
-    def never(self, address):
-        pytest.fail(f"it went on to listen at {address}")
-
-    monkeypatch.setattr(door.Listener, "__init__", never)
+    seam.network.forbid_listening(monkeypatch)
     group, listen = RankGroup(0, 2, "tcp://127.0.0.1:7000"), f"tcp://{host}:0"
     for options in {}, {"group": group}:
         with pytest.raises(ValueError, match=r"`secret`.*insecure=True"):

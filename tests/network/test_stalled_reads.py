@@ -7,14 +7,15 @@ import sys
 import time
 from pathlib import Path
 
+import msgspec
 import pytest
+import seam.copies
 import torch
 from oracle import photograph, same
 from rank_process import Ranks
 from support import agreed, make_pool, open_side, prompt, until
 
 from kvferry.engine import Engine
-from kvferry.engine.runtime.inflow import Inflow
 from kvferry.transport import codec
 from kvferry.transport.nixl import NixlAgent, RemoteStaging
 
@@ -29,14 +30,16 @@ def networked(request, monkeypatch):
 
 @pytest.mark.parametrize("ending", ["thaw", "kill", "close"])
 async def test_a_slot_stays_retired_while_a_read_can_land(networked, ending, monkeypatch):
-    def freeze_and_fetch(inflow, job):
+    def freeze():
+        if not warm:
+            return
         prefill.signal(signal.SIGSTOP)
         while Path(f"/proc/{prefill.processes[0].pid}/stat").read_text().rpartition(")")[2].split()[0] != "T":
             time.sleep(0.001)
         time.sleep(0.05)  # its other threads stop a moment later
-        fetch(inflow, job)
 
-    fetch = Inflow.fetch
+    warm = False
+    seam.copies.before_read(monkeypatch, freeze)
     with Ranks([None], UCX_TLS="tcp") as prefill:
         prefill.open(transport=networked)
         prefill.send("a", 1000)
@@ -46,7 +49,7 @@ async def test_a_slot_stays_retired_while_a_read_can_land(networked, ending, mon
             prefill.send("b", 16)  # UCX's own thread spins for as long as a connection is half made
             assert (await agreed(decode.receive("b", decode.extents(prompt(16, ord("b"))), source))).verified
             await until(lambda: not engine.stats()["staging_used_bytes"])
-            monkeypatch.setattr(Inflow, "fetch", freeze_and_fetch)
+            warm = True
             before, extents = photograph(pool), decode.extents(prompt(1000, ord("a")))
             [handle] = decode.receive("a", extents, source)
             await until(lambda: engine.stats()["staging_used_bytes"])
@@ -95,7 +98,7 @@ def test_a_bad_nixl_description_fails_only_its_own_reader(planes):
         receiver.reader(b"not a description")
     staging = codec.unpack(RemoteStaging, sender.describe())
     for wrong in {"metadata": b"garbage"}, {"agent": "somebody else"}, {"address": 4096}:
-        reader = receiver.reader(codec.pack(staging._replace(**wrong)))
+        reader = receiver.reader(codec.pack(msgspec.structs.replace(staging, **wrong)))
         with pytest.raises(OSError, match="NIXL"):
             reader.read(0, 10, 0).result(10)
         reader.close()

@@ -4,7 +4,7 @@ import json
 from types import SimpleNamespace
 
 import pytest
-import seam
+import seam.command
 from ops_support import CONFIG, FakeTimer
 
 from kvferry.engine.cli.main import main
@@ -12,13 +12,13 @@ from kvferry.engine.cli.main import main
 
 @pytest.fixture
 def forks(monkeypatch):
-    return seam.fork_workers(monkeypatch)
+    return seam.command.fork_workers(monkeypatch)
 
 
 @pytest.fixture
 def timer(monkeypatch):
     """Takes the workers' place, for tests of what becomes of their figures."""
-    seam.fake_timings(monkeypatch, timer := FakeTimer())
+    seam.command.fake_timings(monkeypatch, timer := FakeTimer())
     return timer
 
 
@@ -26,8 +26,8 @@ def timer(monkeypatch):
 def kvferry(capsys, tmp_path, monkeypatch):
     """`kvferry("bench tiny.json")`, in a folder that has that config."""
     monkeypatch.chdir(tmp_path)
-    seam.report_idle_cpus(monkeypatch)
-    seam.pin_code_hash(monkeypatch)
+    seam.command.report_idle_cpus(monkeypatch)
+    seam.command.pin_code_hash(monkeypatch)
     (tmp_path / "tiny.json").write_text(json.dumps(CONFIG))
 
     def run(line, status=0):

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-import seam
+import seam.command
 
 from kvferry.engine.cli.main import main
 from kvferry.engine.cli.measure.case import TimingResult
@@ -59,11 +59,11 @@ def collect_until_killed(line, step, atomic):
                 os.kill(os.getpid(), signal.SIGKILL)
 
     monkeypatch = pytest.MonkeyPatch()
-    seam.fake_timings(monkeypatch, FakeTimer())
-    seam.report_idle_cpus(monkeypatch)
-    seam.pin_code_hash(monkeypatch)
+    seam.command.fake_timings(monkeypatch, FakeTimer())
+    seam.command.report_idle_cpus(monkeypatch)
+    seam.command.pin_code_hash(monkeypatch)
     if not atomic:
-        seam.write_table_in_place(monkeypatch)
+        seam.command.write_table_in_place(monkeypatch)
     sys.dont_write_bytecode = True
     sys.addaudithook(hook)
     sys.exit(main(line.split()))

@@ -10,7 +10,7 @@ from pathlib import Path
 import ops_support
 import pandas
 import pytest
-import seam
+import seam.command
 from ops_support import TOKEN_BYTES, rows
 
 from kvferry.engine.cli.measure import runtime
@@ -25,7 +25,7 @@ def test_bench_times_a_transfer_beside_memcpy(kvferry, forks):
 
 
 def test_by_default_runs_go_on_until_there_are_enough_of_them_and_of_time(kvferry, forks, monkeypatch):
-    seam.drop_minimum_timing_span(monkeypatch)
+    seam.command.drop_minimum_timing_span(monkeypatch)
     assert kvferry("bench tiny.json --tokens 16 --json").json["repeats"] == 15
     clock = iter(range(100))
     assert take_runs(iter("abcdefgh"), 2, least_s=4, clock=lambda: next(clock)) == list("abcde")
@@ -38,14 +38,14 @@ def test_bench_moves_llama_3_8b_by_default(kvferry, forks):
 
 
 def test_wrong_bytes_never_become_a_figure(kvferry, forks, monkeypatch):
-    seam.send_other_bytes(monkeypatch)
+    seam.command.send_other_bytes(monkeypatch)
     run = kvferry("bench tiny.json --tokens 20 --repeats 1 --json", status=1)
     assert "has wrong bytes in '0.k'" in run.err
     assert not run.out
 
 
 def test_only_the_runs_after_the_warm_ups_are_timed(kvferry, forks, monkeypatch):
-    steps = seam.record_timing_steps(monkeypatch)
+    steps = seam.command.record_timing_steps(monkeypatch)
     row = kvferry("bench tiny.json --tokens 100 --repeats 1 --json").json
     runs = ["shuffle", "transfer", "memcpy"] * 3
     assert [step for step, *_ in steps] == ["open", "open", *runs, "check", "close", "idle"]
@@ -78,7 +78,7 @@ def test_memory_does_not_grow_from_case_to_case(kvferry, forks):
 
 
 def test_a_failed_case_is_kept_with_its_error_and_the_sweep_goes_on(kvferry, forks, monkeypatch):
-    seam.kill_receiver_at(monkeypatch, tokens=48)
+    seam.command.kill_receiver_at(monkeypatch, tokens=48)
     run = kvferry("collect tiny.json --tokens 32,48,64,1000000m --repeats 1 --out timings", status=1)
     assert [row["status"] for row in rows()] == ["ok", "failed", "ok", "failed"]
     for row, line, cause in zip(rows()[1::2], run.err.splitlines(), ["signal 9", "the pool needs"], strict=True):
@@ -99,7 +99,7 @@ def test_a_real_run_is_killed_and_resumed(kvferry, forks, monkeypatch):
     assert 0 < len(before) < 12
     then = json.loads(Path("timings/manifest.json").read_text())["runtime"]
     assert (then["torch"], then["cores"]) == (runtime.version("torch"), str(len(os.sched_getaffinity(0))))
-    seam.pin_code_hash(monkeypatch, then["code"])
+    seam.command.pin_code_hash(monkeypatch, then["code"])
     result = kvferry(f"{line} --repeats 1").json
     assert (result["kept"], result["measured"]) == (len(before), 12 - len(before))
     assert rows()[: len(before)] == before

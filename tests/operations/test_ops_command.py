@@ -3,7 +3,7 @@
 import pkgutil
 
 import pytest
-import seam
+import seam.command
 
 from kvferry.engine.cli import commands
 from kvferry.engine.cli.measure import runtime
@@ -54,6 +54,6 @@ def test_the_systems_refusal_names_the_path(kvferry):
 @pytest.mark.parametrize(("ticks", "warns"), [("8 1 0 1 0 0 0 0", True), ("1 0 0 7 2 0 0 0", False)])
 def test_a_busy_machine_is_warned_of(ticks, warns, monkeypatch, capsys):
     readings = "cpu0 0 0 0 0 0 0 0 0\ncpu1 0 0 0 0 0 0 0 0", f"cpu0 {ticks}\ncpu1 10 0 0 0 0 0 0 0"
-    seam.fake_cpu_ticks(monkeypatch, readings, cores={0})
+    seam.command.fake_cpu_ticks(monkeypatch, readings, cores={0})
     runtime.warn_if_busy()
     assert ("other work takes 90% of the CPUs" in capsys.readouterr().err) == warns

@@ -1,7 +1,7 @@
 """`kvferry doctor` tries each part for real, and gives a remedy for each that doesn't work."""
 
 import pytest
-import seam
+import seam.command
 import torch
 
 from kvferry.engine.cli.doctor import checks
@@ -29,8 +29,8 @@ def test_a_healthy_machine(kvferry, forks):
 
 
 def test_a_broken_transport_fails_alone(kvferry, forks, monkeypatch):
-    seam.hide_nixl_and_gpus(monkeypatch)
-    seam.take_loopback_from_ranks(monkeypatch)
+    seam.command.hide_nixl_and_gpus(monkeypatch)
+    seam.command.take_loopback_from_ranks(monkeypatch)
     lines = [" ".join(line.split()) for line in kvferry("doctor", status=1).out.splitlines()]
     [failed] = [number for number, line in enumerate(lines) if " failed " in line]
     assert lines[failed] == "transport tcp failed Cannot assign requested address"
@@ -39,8 +39,8 @@ def test_a_broken_transport_fails_alone(kvferry, forks, monkeypatch):
 
 
 def test_broken_kernels_are_not_blamed_on_the_transports(kvferry, forks, monkeypatch):
-    seam.hide_nixl_and_gpus(monkeypatch)
-    seam.remove_numba_from_ranks(monkeypatch)
+    seam.command.hide_nixl_and_gpus(monkeypatch)
+    seam.command.remove_numba_from_ranks(monkeypatch)
     report = kvferry("doctor --json", status=1).json
     assert (statuses(report), report["ok"]) == ({"kernels cpu": "failed", "transports": "skipped"}, False)
     assert "numba" in report["checks"][0]["detail"]
@@ -51,7 +51,7 @@ def test_broken_kernels_are_not_blamed_on_the_transports(kvferry, forks, monkeyp
 def test_the_gpu_check_reaches_the_highest_block(forks, monkeypatch):
     """Under the interpreter, on a pool that is never paged in."""
     assert checks.against_reference("cpu")[1:3] == ("ok", "equal bytes and digests, up to the highest block of 4.5 GiB")
-    seam.wrap_offsets_at_32_bits(monkeypatch)
+    seam.command.wrap_offsets_at_32_bits(monkeypatch)
     check = checks.against_reference("cpu")
     assert (check.status, bool(check.remedy)) == ("failed", True)
     assert "differs from the reference in block" in check.detail

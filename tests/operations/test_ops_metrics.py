@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from itertools import pairwise
 
 import pytest
-import seam
+import seam.command
 from oracle import Truth
 from prometheus_client import CollectorRegistry, generate_latest, start_http_server
 from prometheus_client.parser import text_string_to_metric_families
@@ -123,7 +123,7 @@ async def test_staging_shows_as_in_use_while_a_copy_waits(registry):
 
 
 async def test_peers_beyond_the_limit_share_one_label(registry, monkeypatch):
-    seam.limit_named_peers(monkeypatch, 1)
+    seam.command.limit_named_peers(monkeypatch, 1)
     async with open_side() as a, open_side() as b, open_side() as c, open_side() as decode:
         Metrics(registry).watch(decode.engines[0])
         for number, prefill in enumerate([a, b, c]):

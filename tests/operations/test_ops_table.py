@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
-import seam
+import seam.command
 from ops_support import CONFIG, collect_until_killed, published, rows
 
 from kvferry.engine.cli.errors import UsageError
@@ -174,7 +174,7 @@ def test_links_that_were_copied_without_their_files_are_not_an_empty_folder(kvfe
 
 
 def test_a_folder_without_links_is_refused_before_anything_is_timed(kvferry, timer, monkeypatch):
-    seam.refuse_symbolic_links(monkeypatch)
+    seam.command.refuse_symbolic_links(monkeypatch)
     assert "collect on a local disk" in kvferry(EARLIER, status=1).err
     assert not timer.timed
 

@@ -7,7 +7,7 @@ import random
 import sys
 
 import pytest
-import seam
+import seam.bugs
 
 from kvferry.engine.cli.main import main
 from kvferry.transport.faults import KINDS
@@ -92,7 +92,7 @@ def test_without_the_gate_the_replay_fails_and_finds_the_damage_that_it_had_pred
     gated = counts(CLEAN, *options)
     assert gated["recomputed_tokens"] > 0
     assert gated["poisoned_requests_without_gate"] > 0
-    seam.commit_without_verdict(monkeypatch)
+    seam.bugs.commit_without_verdict(monkeypatch)
     trusting = counts(CLEAN, *options, status=1)
     assert trusting["wrong_blocks_admitted"] >= gated["damaged_blocks_without_gate"] > 0
     assert trusting["wrong_blocks_reused"] >= gated["poisoned_requests_without_gate"]

@@ -13,6 +13,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import seam.store
 import torch
 import uvloop
 from store_support import bytes_in, files, is_sound, load, match, save
@@ -71,7 +72,7 @@ async def save_until_killed(folder, seed):
     def trace(frame, event, _):
         if event == "line" and next(lines) == last_line:
             _die()
-        return trace if frame.f_code.co_filename.endswith(("store/folder.py", "store/writer.py")) else None
+        return trace if frame.f_code.co_filename in seam.store.SAVING_CODE else None
 
     store = DiskStore(folder, SPEC, max_bytes=CAP)
     async with open_side(pool={"num_blocks": 8}, timeout_s=60) as side:

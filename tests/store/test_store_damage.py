@@ -5,12 +5,13 @@ import random
 import shutil
 
 import pytest
+import seam.store
 from oracle import Truth
 from store_support import files, flip, header, is_sound, load, match, save
 from support import RECURRENT, SPEC, WINDOWED, agreed, open_side, prompt
 
 from kvferry.engine import DiskStore
-from kvferry.engine.sources.disk.format import File
+from kvferry.engine.cli.main import main
 
 
 def front_bytes(path):
@@ -57,7 +58,7 @@ async def test_a_damaged_entry_is_a_miss_from_there_on_is_counted_and_is_written
 
 
 async def test_without_the_seal_another_prompts_sectors_would_pass(tmp_path, monkeypatch):
-    monkeypatch.setattr(File, "seal", 0)
+    seam.store.drop_seals(monkeypatch)
     async with open_side() as side:
         store, extents = await damaged(side, tmp_path, "another prompt's sectors"), side.extents(prompt(96), seed=9)
         assert (await agreed(side.receive("a", extents, store))).verified
@@ -122,7 +123,7 @@ async def test_a_lost_index_is_built_again_from_the_files(tmp_path, damage):
 
 
 async def test_random_damage_to_the_index_never_keeps_the_store_shut(tmp_path):
-    rng, index = random.Random(2), tmp_path / "kvferry-v1/index.sqlite"
+    rng, index, hits = random.Random(2), tmp_path / "kvferry-v1/index.sqlite", 0
     async with open_side(WINDOWED) as side:
         await save(side, DiskStore(tmp_path, WINDOWED), 100)
         sound = index.read_bytes()
@@ -133,9 +134,16 @@ async def test_random_damage_to_the_index_never_keeps_the_store_shut(tmp_path):
             index.write_bytes(data)
             store = DiskStore(tmp_path, WINDOWED)
             assert match(store, 100) <= 100
-            assert (await load(side, store, 100)).reason in (None, "miss")
+            verdict = await load(side, store, 100)
+            assert verdict.reason in (None, "miss")
+            hits += verdict.verified
             assert (await save(side, store, 100)).reason in (None, "io_error")
             store.stats()
+            if not verdict:  # SQLite can't see all damage, but a repair can
+                main(["store", "check", "--repair", str(tmp_path)])
+                assert (await save(side, store, 100)).verified
+                assert (await load(side, store, 100)).verified
+    assert hits > 20, "most damage is either harmless, or found and mended by the load itself"
 
 
 @pytest.mark.parametrize(

@@ -13,13 +13,13 @@ from collections import Counter
 from contextlib import closing
 
 import pytest
+import seam.store
 import torch
 from store_support import bytes_in, contents, files, is_sound, load, match, save, stranded
 from support import BLOCK_BYTES, SPEC, agreed, ferry, open_side, prompt, until
 
 from kvferry.engine import CacheSpec, DiskStore
 from kvferry.engine.cli.main import main
-from kvferry.engine.sources.disk import visit
 
 
 async def test_the_least_recently_used_prompt_goes_from_its_end(tmp_path):
@@ -90,24 +90,21 @@ async def test_a_write_that_fails_half_way_is_reported_and_leaves_nothing(tmp_pa
 
 
 async def test_an_error_that_is_not_the_files_fault_costs_no_file(tmp_path, monkeypatch):
-    def no_descriptors(*_):
-        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-
     store = DiskStore(tmp_path, SPEC)
     async with open_side() as side:
         await save(side, store, 96)
         with monkeypatch.context() as patch:
-            patch.setattr(os, "preadv", no_descriptors)
+            seam.store.run_out_of_descriptors(patch)
             verdict = await load(side, store, 96)
         assert (verdict.reason, verdict.verified_tokens) == ("io_error", 0)
         assert (await load(side, store, 96)).verified
 
 
 async def test_a_disk_that_stops_answering_costs_a_timeout_and_touches_no_page(tmp_path, monkeypatch):
-    store, awake, read_all, reading = DiskStore(tmp_path, SPEC), threading.Event(), visit._read_all, []
+    store, awake = DiskStore(tmp_path, SPEC), threading.Event()
     async with open_side() as side:
         await save(side, store, 96)
-    monkeypatch.setattr(visit, "_read_all", lambda *args: (reading.append(1), awake.wait(), read_all(*args)))
+    seam.store.before_read(monkeypatch, awake.wait)
     async with open_side(timeout_s=0.3) as side:
         try:
             before = side.pools[0].views["0.k"].view(torch.int16).clone()
@@ -148,7 +145,7 @@ async def test_files_are_private_whatever_the_umask(tmp_path):
 
 def test_another_users_store_is_refused(tmp_path, monkeypatch):
     DiskStore(tmp_path, SPEC)
-    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    seam.store.become_another_user(monkeypatch)
     with pytest.raises(PermissionError, match="belongs to another user"):
         DiskStore(tmp_path, SPEC)
 
@@ -197,24 +194,19 @@ async def test_a_store_that_is_opened_again_or_unpickled_is_the_same_peer(tmp_pa
 async def test_a_lookup_takes_no_more_steps_among_100_000_entries_than_among_1_000(tmp_path, monkeypatch):
     """The first 1,000 are real. The rest are only rows of the index, which is all that a lookup reads."""
     spec = CacheSpec.attention(model="speck@1", layers=1, kv_heads=1, head_dim=1, dtype=torch.uint8)
-    store, steps, connect = DiskStore(tmp_path, spec), [], sqlite3.connect
+    store, connect = DiskStore(tmp_path, spec), sqlite3.connect
     async with open_side(spec, pool={"num_blocks": 250}, timeout_s=120) as side:
         for seed in range(4):
             await save(side, store, 4000, seed)
     folders = Counter(path.parent for path in files(tmp_path))
     assert (folders.total(), len(folders) > 200, max(folders.values()) < 20) == (1000, True, True)
 
-    def counting(*arguments, **options):
-        connection = connect(*arguments, **options)
-        connection.set_progress_handler(lambda: steps.append(1), 1)
-        return connection
-
     def cost():
         steps.clear()
         assert (match(store, 4000), match(store, 4000, seed=9)) == (4000, 0)
         return len(steps)
 
-    monkeypatch.setattr(sqlite3, "connect", counting)
+    steps = seam.store.record_index_steps(monkeypatch)
     few = cost()
     with closing(connect(tmp_path / "kvferry-v1/index.sqlite")) as index, index:
         index.execute("PRAGMA synchronous = OFF")

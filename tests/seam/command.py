@@ -1,7 +1,4 @@
-"""The only place where tests name a private attribute or patch the product.
-
-Each helper does what no input can. Before adding one, look for an argument, a file or a peer that has the same effect.
-"""
+"""The `kvferry` command, and the worker processes that it starts."""
 
 import atexit
 import errno
@@ -18,14 +15,11 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-from kvferry.engine import PrefixCache
 from kvferry.engine.cli import processes
 from kvferry.engine.cli.doctor import checks, kernel_check
 from kvferry.engine.cli.measure import rank, runtime, table, timer
 from kvferry.engine.cli.measure.request_pool import RequestPool
 from kvferry.engine.telemetry import metrics
-
-# The command
 
 
 def fork_workers(monkeypatch):
@@ -103,6 +97,7 @@ def fake_cpu_ticks(monkeypatch, readings, cores):
 
 
 def hide_nixl_and_gpus(monkeypatch):
+    """The doctor then finds the same on every machine."""
     monkeypatch.setattr(runtime, "NIXL", ())
     monkeypatch.setattr(checks, "_gpus", list)
 
@@ -131,13 +126,6 @@ def limit_named_peers(monkeypatch, count):
     monkeypatch.setattr(metrics, "MAX_PEERS", count)
 
 
-def commit_without_verdict(monkeypatch):
-    """Prefix caches admit the whole prompt, whatever the verdict says."""
-    monkeypatch.setattr(
-        PrefixCache, "commit", lambda cache, extent, _: cache.commit_computed(extent, start=0, end=len(extent.tokens))
-    )
-
-
 def change_reference_answer(monkeypatch, number):
     """The demo's single process gives one token too many for this request, counted from 1."""
     from kvferry.engine.cli.demo.model import SingleProcess  # transformers is slow to import
@@ -152,6 +140,7 @@ def change_reference_answer(monkeypatch, number):
 
 
 def remove_numba_from_ranks(monkeypatch):
+    """As if it were not installed."""
     _patch_workers(monkeypatch, rank, _remove_numba)
 
 

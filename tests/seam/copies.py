@@ -1,0 +1,53 @@
+"""The copies between a pool's pages and staging."""
+
+import dataclasses
+
+from kvferry.engine.copy import queue
+from kvferry.engine.copy.copier import Copier
+from kvferry.engine.planes.connections import Connections
+from kvferry.engine.protocol import context
+
+
+def copy_on_the_thread(monkeypatch):
+    """Chunks as small as those of the tests would otherwise be copied on the loop."""
+    monkeypatch.setattr(queue, "INLINE_BYTES", 0)
+
+
+def shrink_staging(monkeypatch):
+    """Staging then holds a few chunks, however small they are."""
+    monkeypatch.setattr(context, "ROUTE_ROW_BYTES", 1)
+
+
+def before_copy(monkeypatch, step, hook):
+    """Each "digest", "gather" or "scatter" first calls `hook(role, id, first_row)`, which may block or raise."""
+    copy = getattr(Copier, step)
+
+    def hooked(copier, job, *rest):
+        hook(job.key.role, job.key.id, job.rows.start)
+        return copy(copier, job, *rest)
+
+    monkeypatch.setattr(Copier, step, hooked)
+
+
+def before_read(monkeypatch, hook):
+    """A receiver calls `hook()` on its loop before it asks a data plane for a chunk. Only later engines do."""
+    read = Connections.read
+
+    def hooked(connections, job):
+        hook()
+        return read(connections, job)
+
+    monkeypatch.setattr(Connections, "read", hooked)
+
+
+def misdirect_one_write(monkeypatch, first_row, block):
+    """The first chunk that starts at this row goes to another block, and reports what its own block holds."""
+    scatter, strayed = Copier.scatter, []
+
+    def astray(copier, job, origin, after):
+        if job.rows.start != first_row or strayed:
+            return scatter(copier, job, origin, after)
+        strayed.append(scatter(copier, dataclasses.replace(job, blocks=job.blocks * 0 + block), origin, after))
+        return copier.digest(job, after)
+
+    monkeypatch.setattr(Copier, "scatter", astray)
