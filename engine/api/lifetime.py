@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import traceback
 from contextlib import AsyncExitStack
 from copy import deepcopy
 from typing import Any
@@ -88,7 +89,8 @@ class Lifetime:
         self._opening = asyncio.create_task(self._open())
         try:
             await wait_uncancellable(self._opening)  # a step that was abandoned on its thread would leak what it makes
-        except BaseException:
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # or the error would keep the staging that they refer to
             await self.close()
             raise
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import gc
 import os
 import resource
 import tempfile
@@ -52,6 +53,7 @@ class Starter:
 
     async def begin(self):
         await self.start()  # libraries keep a few things for the life of the process
+        gc.disable()  # a failed start must free its memory by itself
         self.before = footprint()
 
     async def start(self):
