@@ -8,16 +8,30 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
+from typing import Protocol
 
 from kvferry.engine.copy.memory import Region, Staged
 from kvferry.engine.copy.queue import Arrival
 from kvferry.engine.planes.connection import Connection
 from kvferry.engine.protocol.actions import Scatter
 from kvferry.transport.arena import Arena
-from kvferry.transport.reader import StagingReader
 
 _CHUNKS_PER_CONNECTION = 4
 _CLOSE_S = 0.5
+
+
+class StagingReader(Protocol):
+    """One sender's staging. A plane never writes anything but staging, so a late write can't reach a page."""
+
+    def read(self, offset: int, size_bytes: int, into: int) -> Future[None]:
+        """Copy from `offset` in the sender's staging to `into` in this side's, without blocking.
+
+        The future ends, with OSError or without, only once nothing more can land at `into`. Cancelling it
+        succeeds only if the read has not begun.
+        """
+
+    def close(self) -> None:
+        """Fail the reads in progress as soon as that is safe. Does not block."""
 
 
 class StagedConnection(Connection):

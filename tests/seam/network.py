@@ -3,7 +3,8 @@
 import threading
 from types import SimpleNamespace
 
-from kvferry.transport import address, auth, channel, forks, shm, tcp
+from kvferry.engine.planes import shm
+from kvferry.transport import address, auth, channel, forks, tcp
 from kvferry.transport.security import Keys
 
 
@@ -19,7 +20,7 @@ def leave_sockets_open_in_forks():
 
 def refuse_shared_memory(monkeypatch):
     """Senders hang up on a receiver that asks for their memory."""
-    monkeypatch.setattr(shm, "share", lambda memories, sock: sock.close())
+    monkeypatch.setattr(shm, "_share", lambda memories, sock: sock.close())
 
 
 def allow_one_thread(monkeypatch, owner):
