@@ -49,19 +49,19 @@ class Connections:
     async def connect(self, request: Attach) -> Connection:
         """Open the first plane that really reaches this sender. Raises NoCommonPlane, PeerError or OSError."""
         offered = codec.unpack(dict[str, bytes], request.access)
-        error: Exception = NoCommonPlane(
-            f"transport is {self._transport!r} on the receiver, and the sender offers {list(offered)}"
-        )
+        unreachable = None  # only the text, since an error kept here would tie this frame into a cycle
         async with asyncio.timeout(HANDSHAKE_S):
             for plane in (plane for plane in self._planes if plane.name in offered):
                 try:
                     connection = await plane.connect(request, offered[plane.name])
-                except OSError as failure:
-                    error = OSError(str(failure))  # with no traceback, which would tie this frame into a cycle
+                except OSError as error:
+                    unreachable = str(error)
                 else:
                     self._connected.add(plane.name)
                     return self.add(request.link, connection)
-        raise error
+        if unreachable is not None:
+            raise OSError(unreachable)
+        raise NoCommonPlane(f"transport is {self._transport!r} on the receiver, and the sender offers {list(offered)}")
 
     def add(self, link: int, connection: Connection) -> Connection:
         self.by_link[link] = connection if self._wrap is None else self._wrap(connection)

@@ -67,13 +67,14 @@ async def test_chunks_leave_no_reference_cycles(transport):
 
 @pytest.mark.parametrize("starved", ["TcpServer", "TcpReader"])
 async def test_a_connection_that_gets_no_thread_costs_one_transfer(starved, monkeypatch):
-    before = held()
-    async with (
-        open_side(transport="tcp", lease_s=1, pool={"wrapped": True}) as prefill,
-        open_side(pool={"wrapped": True}, transport="tcp") as decode,
-    ):
-        with monkeypatch.context() as patch:
-            seam.network.allow_one_thread(patch, starved)
-            assert (await ferry(prefill, decode)).reason == "peer_lost"
-        assert (await ferry(prefill, decode, "next")).verified
-    assert not held() - before
+    with no_collector():
+        before = held()
+        async with (
+            open_side(transport="tcp", lease_s=1, pool={"wrapped": True}) as prefill,
+            open_side(pool={"wrapped": True}, transport="tcp") as decode,
+        ):
+            with monkeypatch.context() as patch:
+                seam.network.allow_one_thread(patch, starved)
+                assert (await ferry(prefill, decode)).reason == "peer_lost"
+            assert (await ferry(prefill, decode, "next")).verified
+        assert not held() - before
