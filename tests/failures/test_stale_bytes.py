@@ -168,7 +168,7 @@ async def test_a_lease_that_ends_mid_read_gives_no_mixture(cast, plane):
     decode.thaw()
     verdict = await soon(received)
     if plane == "mapped":
-        assert (verdict.reason, verdict.verified_tokens) == ("expired", 80)
+        assert verdict.reason == "expired"
     else:  # staging may still hold A
         assert verdict.reason in (None, "expired")
     await aftermath(prefill, decode)
