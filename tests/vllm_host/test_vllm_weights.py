@@ -32,9 +32,9 @@ def watched(tp=1, folder=None):
 
 def name_after(*updates, tp=1):
     core, name = watched(tp)
-    for tensors, core.version in updates:
+    for tensors, version in updates:
         core.call("update_weights", tensors)
-        name()
+        core.version = version
     return name()
 
 
@@ -166,6 +166,37 @@ def test_a_version_names_weights_at_any_tp_size_but_never_alone():
     nudged = one | {"rows": one["rows"].flip(0)}  # which the samples can't show
     histories = [(one, "1")], [(two, "1")], [(nudged, "2")], [(one, "1"), (nudged, "1")], [(one, "default")]
     assert len({name_after(*history) for history in histories}) == len(histories)
+
+
+@pytest.mark.parametrize("asleep", [False, True])
+def test_a_version_does_not_pass_to_later_weights_on_an_idle_instance(asleep):
+    (core, name), one = watched(), checkpoint(1)
+    core.model_executor.is_sleeping = asleep
+    core.call("update_weights", one)
+    core.version = "1"
+    core.call("update_weights", nudged := one | {"rows": one["rows"].flip(0)})
+    core.model_executor.is_sleeping = False
+    assert name() == name_after((nudged, "default"))
+
+
+def test_a_version_outlasts_a_call_that_writes_nothing():
+    core, name = watched()
+    core.call("update_weights", checkpoint(1))
+    core.version = "1"
+    core.call(lambda worker: None)
+    assert name() == name_after((checkpoint(1), "1"))
+
+
+def test_a_paused_decode_instance_lets_the_prefill_instance_pause_too(start):
+    prefill, decode, offered = start(), start(), Request(40, ASK)
+    decode.scheduler.added(request := Request(40, prefill.prefill(offered)))
+    decode.step()
+    decode.core.paused = True
+    assert decode.scheduler.has_commands()
+    decode.step()
+    prefill.wait(offered)
+    decode.core.resume_scheduler()
+    assert decode.schedule(request) == 0
 
 
 def test_a_checkpoint_names_only_weights_that_it_decides(folder):

@@ -154,6 +154,7 @@ class Core:
     def __init__(self, tp, folder):
         self.workers, self.version = [Worker(rank, tp, folder) for rank in range(tp)], "default"
         self.model_executor = Object(collective_rpc=self._run, is_sleeping=False)
+        self.paused = False
 
     def call(self, method, *args, **kwargs):
         return self.model_executor.collective_rpc(method, args=args, kwargs=kwargs)
@@ -161,11 +162,14 @@ class Core:
     def get_weight_version(self):
         return self.version
 
+    def is_scheduler_paused(self):
+        return self.paused
+
     def reset_prefix_cache(self):
         return True
 
     def resume_scheduler(self):
-        pass
+        self.paused = False
 
     def _run(self, method, timeout=None, args=(), kwargs=None):
         method = method if callable(method) else getattr(Worker, method)
@@ -203,7 +207,7 @@ class Instance:
             self.workers.append(WorkerHalf(chosen, pool, place, [block] * len(specs)))
             self.tensors.append(arguments[2])
         salts = Salts(hashes_media=hashes_media)
-        self.weights = WeightWatch(self.core, weights, salts).name
+        watch = WeightWatch(self.core, weights, salts)
         self.scheduler = SchedulerHalf(
             chosen,
             spec,
@@ -212,7 +216,7 @@ class Instance:
             [block] * len(specs),
             cache=self.cache,
             salts=salts,
-            weights=self.weights,
+            watch=watch,
         )
         self.free = random.sample(range(1, BLOCKS), BLOCKS - 1)
         self.reports, self.samples = Counter(), Counter()

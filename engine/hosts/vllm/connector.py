@@ -76,7 +76,7 @@ class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
             self._block_tokens,
             cache=self._kv_cache_manager,
             salts=salts,
-            weights=WeightWatch(core, spec.model, salts).name if core else lambda: spec.model,
+            watch=WeightWatch(core, spec.model, salts) if core else None,
         )
         log.info("kvferry listens at %s for %s, packed as %s", ready.address, spec.model, spec.encoding)
 
@@ -100,7 +100,7 @@ class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         return Step(self._scheduler.take_commands())
 
     def has_pending_push_work(self) -> bool:
-        return bool(self._scheduler.commands)
+        return self._scheduler.has_commands()
 
     def request_finished_all_groups(
         self, request: Any, block_ids: tuple[list[int], ...]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -23,6 +23,7 @@ from kvferry.engine.hosts.vllm.commands import (
 from kvferry.engine.hosts.vllm.handshake import Offered, Ticket, read_offered, read_ticket, write_ticket
 from kvferry.engine.hosts.vllm.salts import Inputs, Salts, set_cache_salt
 from kvferry.engine.hosts.vllm.settings import Settings
+from kvferry.engine.hosts.vllm.watch import WeightWatch
 from kvferry.engine.layout.spec import CacheSpec
 from kvferry.transport.address import Tcp, parse
 
@@ -56,8 +57,8 @@ class Tracked:
 class SchedulerHalf:
     """Takes vLLM's `Request` objects.
 
-    `block_tokens` has the block size of each cache group, `cache` is vLLM's `KVCacheManager`, and `weights` returns
-    the name of the weights that the workers hold.
+    `block_tokens` has the block size of each cache group, and `cache` is vLLM's `KVCacheManager`. Without a `watch`,
+    the weights are taken never to change.
     """
 
     def __init__(
@@ -70,7 +71,7 @@ class SchedulerHalf:
         *,
         cache: Any,
         salts: Salts,
-        weights: Callable[[], str],
+        watch: WeightWatch | None,
     ) -> None:
         peer = parse(address)
         assert isinstance(peer, Tcp)
@@ -82,15 +83,20 @@ class SchedulerHalf:
         self._windows = {int(group.name): group for group in spec.groups if group.kind == "window"}
         self._cache = cache
         self._salts = salts
-        self._weights = weights
+        self._watch = watch
         self._store = settings.open_store(spec)
         self._requests: dict[str, Tracked] = {}
         self._claimants: dict[Ticket, Tracked] = {}
-        self.commands: list[Command] = []
+        self._commands: list[Command] = []
+
+    def has_commands(self) -> bool:
+        self._release_if_paused()
+        return bool(self._commands)
 
     def take_commands(self) -> list[Command]:
         self._follow_weights()
-        commands, self.commands = self.commands, []
+        self._release_if_paused()
+        commands, self._commands = self._commands, []
         return commands
 
     def added(self, request: Any) -> None:
@@ -106,7 +112,7 @@ class SchedulerHalf:
             return
         if self._claimants.setdefault(ticket, tracked) is tracked:
             tracked.stage = Stage.CLAIMED
-            self.commands.append(QueueReceive(request.request_id, ticket.id, str(ticket.peer)))
+            self._commands.append(QueueReceive(request.request_id, ticket.id, str(ticket.peer)))
 
     def match(self, request: Any, cached_tokens: int) -> int | None:
         """How many tokens could be loaded beyond vLLM's own hit, or None to be asked again later."""
@@ -136,7 +142,7 @@ class SchedulerHalf:
         self._salts.running(request)
         if not load_tokens:
             if tracked.stage is Stage.CLAIMED:
-                self.commands.append(Drop(request.request_id))
+                self._commands.append(Drop(request.request_id))
             self._settle(tracked)
             tracked.load_failed = False
             if tracked.stored_tokens:
@@ -149,7 +155,7 @@ class SchedulerHalf:
         if tracked.from_store:
             tracked.stored_tokens = 0
         tracked.stage = Stage.LOADING
-        self.commands.append(Load(request.request_id, extent, _new_id() if tracked.from_store else None))
+        self._commands.append(Load(request.request_id, extent, _new_id() if tracked.from_store else None))
 
     def loads_from_store(self, request: Any) -> bool:
         return self._requests[request.request_id].from_store
@@ -160,24 +166,23 @@ class SchedulerHalf:
         tracked = self._requests.pop(request.request_id)
         if tracked.stage is not Stage.LOCAL:  # vLLM itself keeps the blocks of a load until it is reported
             self._settle(tracked)
-            self.commands.append(Drop(request.request_id))
+            self._commands.append(Drop(request.request_id))
             return False, None
         computed = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens)
         offer, params = self._offer(tracked, blocks, computed)
         save = self._save(tracked, blocks, computed)
         if offer or save:
-            self.commands.append(HandOver(request.request_id, offer, save))
+            self._commands.append(HandOver(request.request_id, offer, save))
         return bool(offer or save), params
 
     def _follow_weights(self) -> bool:
         """Whether the weights have changed. If so, no KV that was made before can reach another request any more."""
-        name = self._weights()
-        if name == self._spec.model:
+        if self._watch is None or (name := self._watch.name()) == self._spec.model:
             return False
-        log.info("the weights have changed from %s to %s", self._spec.model, name)
+        log.warning("the weights have changed from %s to %s", self._spec.model, name)
         self._spec = self._spec.with_model(name)
         self._store = self._settings.reopen_store(self._spec)
-        self.commands.append(ChangeWeights(name))
+        self._commands.append(ChangeWeights(name))
         pool = self._cache.block_pool
         pool.evict_blocks({block.block_id for block in pool.blocks if block.block_hash is not None})
         for tracked in self._requests.values():
@@ -190,6 +195,13 @@ class SchedulerHalf:
                 self._salts.running(tracked.request)
         self._salts.weights_changed()
         return True
+
+    def _release_if_paused(self) -> None:
+        """A prefill instance can't pause until its offers have ended, and a queued request would renew one for ever."""
+        if self._claimants and self._watch is not None and self._watch.paused():
+            for tracked in [it for it in self._claimants.values() if it.stage is Stage.CLAIMED]:
+                self._settle(tracked)
+                self._commands.append(Drop(tracked.request.request_id))
 
     def _salts_of(self, tracked: Tracked) -> tuple[bytes, ...]:
         return () if tracked.outdated else self._salts.of(tracked.request, tracked.inputs)

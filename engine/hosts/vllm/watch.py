@@ -66,14 +66,19 @@ class WeightWatch:
             self._suspect = False
         return self._name
 
+    def paused(self) -> bool:
+        return bool(self._core.is_scheduler_paused())
+
     def _watched_call(
         self, method: Any, timeout: Any = None, args: Any = (), kwargs: Any = None, *more: Any, **options: Any
     ) -> Any:
         name = method if isinstance(method, str) else None
-        if name in _PAUSES:
+        if name not in _HARMLESS:  # all of this comes before the call, which may fail halfway
+            self._bind_version()
             self._suspect = True
-        elif name not in _HARMLESS:
-            self._written()  # before the call, which may fail halfway
+            if name not in _PAUSES:
+                self._names.retire(self._version)
+                self._written()
         result = self._call(method, timeout, args, kwargs, *more, **options)
         if name == "reset_encoder_cache":
             self._salts.encoder_cache_cleared()
@@ -92,6 +97,11 @@ class WeightWatch:
             return method(*args, **kwargs)
 
         return call
+
+    def _bind_version(self) -> None:
+        """A new version names the weights that were there when it was set, even if no request has run on them."""
+        if not self._names.knows(self._core.get_weight_version()):
+            self.name()
 
     def _written(self) -> None:
         self._suspect = True

@@ -100,6 +100,13 @@ class WeightNames:
         """Something may have written the weights. Hidden ones must then count as changed."""
         self._nonce = nonce
 
+    def knows(self, version: str) -> bool:
+        return version == NO_VERSION or version in self._by_version
+
+    def retire(self, version: str) -> None:
+        """The version must not name weights that are written after it."""
+        self._by_version.setdefault(version, "")
+
     def reloaded(self, checkpoint: Checkpoint, ranks: Sequence[RankDigest]) -> None:
         """The weights were just read from a checkpoint. vLLM keeps its first config, and any tensor that is missing."""
         known = self._checkpoint
