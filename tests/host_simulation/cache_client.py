@@ -131,6 +131,7 @@ class Client:
             tokens = self.world.near_boundary(self.rng, 1, tokens)
         self.note("saves during prefill" if request.valid < request.length else "saves", f"{request.name}: {tokens}")
         servable = tokens == request.valid or request.computed_all or "window" not in instance.kinds
+        servable &= not request.has_an_unchanged_skipped_row
         self.saves[request.save(self.world.new_id(), tokens)] = request.prompt, tokens, servable
 
     async def await_saves(self, request):
@@ -140,7 +141,7 @@ class Client:
             (prompt, tokens, servable), (verdict, *_) = self.saves.pop(save), await save.verdicts()
             self.note(f"save: {verdict.reason or 'verified'}", f"{request.name}: {verdict}")
             self.world.saved.append(prompt._replace(tokens=prompt.tokens[:tokens]))
-            if servable and not (request.stale or request.repeats_a_skipped_row) and self.world.store_bytes is None:
+            if servable and not request.stale and self.world.store_bytes is None:
                 matched = request.instance.store.match(prompt.tokens[:tokens], salt=prompt.salt)
                 least = tokens if request.instance.kinds & {"state", "window"} else tokens - tokens % self.world.entry
                 require(verdict.verified and matched >= least, f"refused: {request.name} saved {matched}: {verdict}")
@@ -176,6 +177,7 @@ class Client:
             raise Interrupted
         streamed = sender.valid < sender.length
         self.note("streamed offers" if streamed else "whole offers", f"{id} from {sender.name}")
+        refusable = sender.has_an_unchanged_skipped_row
         offer = sender.send(id, meta=meta, ready=sender.valid if streamed else None)
         await self.turn()
 
@@ -202,7 +204,7 @@ class Client:
         disturbed = cancelled or relay or faulty or sender.stale or target.resets != resets
         if not disturbed and source.weights != target.weights:
             require(verdict.reason == "incompatible", f"other weights: {receiver.name} got {verdict}")
-        elif not disturbed and self._servable(sender, prompt, whole_blocks):
+        elif not disturbed and not refusable and self._servable(sender, prompt, whole_blocks):
             self.note("receives that had to verify", id)
             world.counts["receives that had to verify after a change"] += bool(source.resets or target.resets)
             require(verdict.verified, f"refused: {receiver.name} got {verdict}")
@@ -229,4 +231,4 @@ class Client:
         ):
             return False
         held = sender.computed_all or "window" not in kinds or not (shorter or whole_blocks)
-        return held and prompt.salt == sender.salt and not sender.repeats_a_skipped_row
+        return held and prompt.salt == sender.salt

@@ -156,7 +156,7 @@ class Instance:
 class Request:
     """One sequence on one instance. A subclass keeps its blocks, its `extents` and how many tokens are `valid`."""
 
-    repeats_a_skipped_row = False
+    has_an_unchanged_skipped_row = False
 
     def __init__(self, instance, name, prompt):
         self.instance, self.name, self.salt = instance, f"{name} on {instance.name}", prompt.salt
@@ -288,8 +288,8 @@ class PlainRequest(Request):
         self._extend([])
 
     @property
-    def repeats_a_skipped_row(self):
-        """Whether a row that another request's receive skipped has the same bytes, so the pool may refuse it."""
+    def has_an_unchanged_skipped_row(self):
+        """Whether a row that another request's receive skipped still has its bytes, so the pool may refuse to send."""
         return any(
             owner is not self and block in self._tables[name] and held == self.instance.row_bytes(name, block, row)
             for (name, block), (owner, row, held) in self.instance.skipped.items()
