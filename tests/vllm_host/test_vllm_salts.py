@@ -113,7 +113,7 @@ def test_a_peers_kv_is_admitted_only_for_the_same_image(start, sent, asked, admi
 
 
 def test_media_that_cannot_be_named_are_not_shared(start, store):
-    instance, shared_memory = start(store), image("mine", 1)
+    instance, shared_memory = start(store), image("b" * 64, 1)
     shared_memory[0].data = {"address": Object(data=0), "monotonic_id": Object(data=1)}
     assert not is_saved(instance, mm_features=shared_memory)
     assert not instance.prefill(Request(40, ASK, mm_features=image(COUNTER)))["do_remote_prefill"]

@@ -147,6 +147,11 @@ def hashes_media(config: Any) -> bool:
     return bool(config.cache_config.enable_prefix_caching or media is None or media.mm_processor_cache_gb)
 
 
+def in_shared_memory(feature: Any) -> bool:
+    """Whether the workers get a media input's tensors, while the scheduler gets only their address."""
+    return "monotonic_id" in (feature.data or ())
+
+
 def set_cache_salt(request: Any, cache_salt: str) -> None:
     """Moves a request to other keys in vLLM's prefix cache."""
     request.cache_salt = cache_salt
@@ -164,8 +169,8 @@ def _names_old_adapter(feature: Any, inputs: Inputs) -> bool:
 
 
 def _digest_media(feature: Any) -> str | None:
-    """Of the tensors that the model is given, if the scheduler has them and not just their place in shared memory."""
-    if not feature.data or "monotonic_id" in feature.data:
+    """Of the tensors that the model is given, if the scheduler has them."""
+    if not feature.data or in_shared_memory(feature):
         return None
     digest = hashlib.sha256()
 

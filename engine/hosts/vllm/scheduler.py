@@ -21,7 +21,7 @@ from kvferry.engine.hosts.vllm.commands import (
     RequestBlocks,
 )
 from kvferry.engine.hosts.vllm.handshake import Offered, Ticket, read_offered, read_ticket, write_ticket
-from kvferry.engine.hosts.vllm.salts import Inputs, Salts, set_cache_salt
+from kvferry.engine.hosts.vllm.salts import Inputs, Salts, in_shared_memory, set_cache_salt
 from kvferry.engine.hosts.vllm.settings import Settings
 from kvferry.engine.hosts.vllm.watch import WeightWatch
 from kvferry.engine.layout.spec import CacheSpec
@@ -271,6 +271,8 @@ class SchedulerHalf:
     def _save(self, tracked: Tracked, blocks: Sequence[list[int]], computed: int) -> tuple[str, RequestBlocks] | None:
         request = tracked.request
         if self._store is None or request.status.name not in _SOUND or not (salts := self._salts_of(tracked)):
+            return None
+        if any(map(in_shared_memory, request.mm_features)):  # their hashes may be of ids that a client uses again
             return None
         tokens = request.all_token_ids[: self._whole_blocks(max(0, computed))]
         if self._stored(tokens, salts[0]) == len(tokens):
