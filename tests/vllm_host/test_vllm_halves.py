@@ -274,11 +274,15 @@ def test_a_failed_transfer_falls_back_on_the_store(start, store):
     assert decode.holds(request, 96)
 
 
-def test_a_second_load_that_finds_no_room_is_not_offered_again(start, store):
+def test_no_load_waits_for_the_room_that_a_failed_one_still_reserves(start, store):
     decode, request = saved(start, store), Request(100, {"do_remote_prefill": True})
     decode.admit(request)
     decode.wait(request)
-    assert [decode.scheduler.match(request, 0) for _ in range(2)] == [96, 0]
+    assert [decode.scheduler.match(request, 0) for _ in range(3)] == [None, 96, 0]
+    decode.scheduler.added(other := Request(100))
+    assert decode.scheduler.match(other, 0) is None
+    decode.scheduler.allocated(request, (), 0)
+    assert decode.scheduler.match(other, 0) == 96
 
 
 def test_a_prefix_that_vanishes_after_its_match_is_tried_once(start, store):

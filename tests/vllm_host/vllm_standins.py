@@ -258,7 +258,8 @@ class Instance:
         return self.schedule(request, cached_tokens)
 
     def schedule(self, request, cached_tokens=0):
-        tokens = self.scheduler.match(request, cached_tokens)
+        if (tokens := self.scheduler.match(request, cached_tokens)) is None:  # vLLM asks again on its next step
+            tokens = self.scheduler.match(request, cached_tokens)
         self._free_before_windows(request, cached_tokens + tokens)
         self.scheduler.allocated(request, request.blocks, tokens)
         return tokens

@@ -48,7 +48,6 @@ class Tracked:
     cached_tokens: int = 0  # vLLM's own hit, when it last asked
     stored_tokens: int | None = None  # None until the store is asked, and 0 once it has had its one try
     from_store: bool = False
-    load_failed: bool = False  # until it runs
     salt: bytes = b""  # of what the last match found
     outdated: bool = False  # it held KV when the weights changed
     partial_blocks: dict[int, int] = field(default_factory=dict)  # by group: where a load left a block incomplete
@@ -87,6 +86,7 @@ class SchedulerHalf:
         self._store = settings.open_store(spec)
         self._requests: dict[str, Tracked] = {}
         self._claimants: dict[Ticket, Tracked] = {}
+        self._failed: dict[str, bool] = {}  # queued after a failed load: whether each was offered another
         self._commands: list[Command] = []
 
     def has_commands(self) -> bool:
@@ -122,29 +122,29 @@ class SchedulerHalf:
         tracked.cached_tokens = cached_tokens
         if tracked.stage is Stage.LOADING:  # vLLM asks again only after a load that gave nothing
             self._settle(tracked)
-            tracked.load_failed = True
-        elif tracked.load_failed:  # vLLM reserves its blocks twice for a second load, and may never find that many
-            return 0
-        if tracked.stage is Stage.CLAIMED:
-            return self._match_offer(tracked)
-        if tracked.ticket in self._claimants:  # with n > 1 one sample loads, and the others hit what it has cached
+            self._failed[request.request_id] = False
+            return None  # which puts it behind the requests that hold blocks, or it could wait for theirs for ever
+        if tracked.stage is Stage.LOCAL and tracked.ticket in self._claimants:
+            return None  # with n > 1 one sample loads, and the others hit what it has cached
+        tokens = self._match_offer(tracked) if tracked.stage is Stage.CLAIMED else self._match_store(tracked)
+        if not (tokens and self._failed):
+            return tokens
+        # vLLM still reserves room for a request whose load failed. A load that waited for that room, at the head of
+        # the queue, would never get it. So other loads stand aside, and the request's own has one try.
+        if request.request_id not in self._failed:
             return None
-        if self._store is None or not (salts := self._salts_of(tracked)):
-            return 0
-        if tracked.stored_tokens is None:
-            tokens = request.all_token_ids[: request.num_tokens - 1]
-            tracked.stored_tokens, tracked.salt = max((self._stored(tokens, salt), salt) for salt in salts)
-        return max(0, tracked.stored_tokens - cached_tokens)
+        tried, self._failed[request.request_id] = self._failed[request.request_id], True
+        return 0 if tried else tokens
 
     def allocated(self, request: Any, blocks: Sequence[list[int]], load_tokens: int) -> None:
         """vLLM has found blocks, and loads what `match` offered or nothing. It calls again when the request runs."""
         tracked = self._requests[request.request_id]
         self._salts.running(request)
+        self._failed.pop(request.request_id, None)
         if not load_tokens:
             if tracked.stage is Stage.CLAIMED:
                 self._commands.append(Drop(request.request_id))
             self._settle(tracked)
-            tracked.load_failed = False
             if tracked.stored_tokens:
                 tracked.stored_tokens = None  # not tried, and a preempted request may want it
             return
@@ -164,6 +164,7 @@ class SchedulerHalf:
         """Whether vLLM must keep the blocks until the workers report the request, and its `kv_transfer_params`."""
         self._follow_weights()
         tracked = self._requests.pop(request.request_id)
+        self._failed.pop(request.request_id, None)
         if tracked.stage is not Stage.LOCAL:  # vLLM itself keeps the blocks of a load until it is reported
             self._settle(tracked)
             self._commands.append(Drop(request.request_id))
@@ -213,6 +214,14 @@ class SchedulerHalf:
             return 0
         tracked.salt = salts[-1]
         return max(0, self._transfer_tokens(tracked.request) - tracked.cached_tokens)
+
+    def _match_store(self, tracked: Tracked) -> int:
+        if self._store is None or not (salts := self._salts_of(tracked)):
+            return 0
+        if tracked.stored_tokens is None:
+            tokens = tracked.request.all_token_ids[: tracked.request.num_tokens - 1]
+            tracked.stored_tokens, tracked.salt = max((self._stored(tokens, salt), salt) for salt in salts)
+        return max(0, tracked.stored_tokens - tracked.cached_tokens)
 
     def _plan_windows(self, tracked: Tracked, tokens: int) -> bool:
         """Whether to load whole blocks. vLLM would cache the block in which a window starts, with all of its rows.
