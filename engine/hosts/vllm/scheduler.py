@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -21,8 +21,9 @@ from kvferry.engine.hosts.vllm.commands import (
     RequestBlocks,
 )
 from kvferry.engine.hosts.vllm.handshake import Offered, Ticket, read_offered, read_ticket, write_ticket
-from kvferry.engine.hosts.vllm.salts import Inputs, Salts, set_cache_salt
+from kvferry.engine.hosts.vllm.salts import Inputs, Salts, in_shared_memory, set_cache_salt
 from kvferry.engine.hosts.vllm.settings import Settings
+from kvferry.engine.hosts.vllm.watch import WeightWatch
 from kvferry.engine.layout.spec import CacheSpec
 from kvferry.transport.address import Tcp, parse
 
@@ -47,7 +48,6 @@ class Tracked:
     cached_tokens: int = 0  # vLLM's own hit, when it last asked
     stored_tokens: int | None = None  # None until the store is asked, and 0 once it has had its one try
     from_store: bool = False
-    load_failed: bool = False  # until it runs
     salt: bytes = b""  # of what the last match found
     outdated: bool = False  # it held KV when the weights changed
     partial_blocks: dict[int, int] = field(default_factory=dict)  # by group: where a load left a block incomplete
@@ -56,8 +56,8 @@ class Tracked:
 class SchedulerHalf:
     """Takes vLLM's `Request` objects.
 
-    `block_tokens` has the block size of each cache group, `cache` is vLLM's `KVCacheManager`, and `weights` returns
-    the name of the weights that the workers hold.
+    `block_tokens` has the block size of each cache group, and `cache` is vLLM's `KVCacheManager`. Without a `watch`,
+    the weights are taken never to change.
     """
 
     def __init__(
@@ -70,7 +70,7 @@ class SchedulerHalf:
         *,
         cache: Any,
         salts: Salts,
-        weights: Callable[[], str],
+        watch: WeightWatch | None,
     ) -> None:
         peer = parse(address)
         assert isinstance(peer, Tcp)
@@ -82,15 +82,21 @@ class SchedulerHalf:
         self._windows = {int(group.name): group for group in spec.groups if group.kind == "window"}
         self._cache = cache
         self._salts = salts
-        self._weights = weights
+        self._watch = watch
         self._store = settings.open_store(spec)
         self._requests: dict[str, Tracked] = {}
         self._claimants: dict[Ticket, Tracked] = {}
-        self.commands: list[Command] = []
+        self._failed: dict[str, bool] = {}  # queued after a failed load: whether each was offered another
+        self._commands: list[Command] = []
+
+    def has_commands(self) -> bool:
+        self._release_if_paused()
+        return bool(self._commands)
 
     def take_commands(self) -> list[Command]:
         self._follow_weights()
-        commands, self.commands = self.commands, []
+        self._release_if_paused()
+        commands, self._commands = self._commands, []
         return commands
 
     def added(self, request: Any) -> None:
@@ -106,7 +112,7 @@ class SchedulerHalf:
             return
         if self._claimants.setdefault(ticket, tracked) is tracked:
             tracked.stage = Stage.CLAIMED
-            self.commands.append(QueueReceive(request.request_id, ticket.id, str(ticket.peer)))
+            self._commands.append(QueueReceive(request.request_id, ticket.id, str(ticket.peer)))
 
     def match(self, request: Any, cached_tokens: int) -> int | None:
         """How many tokens could be loaded beyond vLLM's own hit, or None to be asked again later."""
@@ -116,29 +122,29 @@ class SchedulerHalf:
         tracked.cached_tokens = cached_tokens
         if tracked.stage is Stage.LOADING:  # vLLM asks again only after a load that gave nothing
             self._settle(tracked)
-            tracked.load_failed = True
-        elif tracked.load_failed:  # vLLM reserves its blocks twice for a second load, and may never find that many
-            return 0
-        if tracked.stage is Stage.CLAIMED:
-            return self._match_offer(tracked)
-        if tracked.ticket in self._claimants:  # with n > 1 one sample loads, and the others hit what it has cached
+            self._failed[request.request_id] = False
+            return None  # which puts it behind the requests that hold blocks, or it could wait for theirs for ever
+        if tracked.stage is Stage.LOCAL and tracked.ticket in self._claimants:
+            return None  # with n > 1 one sample loads, and the others hit what it has cached
+        tokens = self._match_offer(tracked) if tracked.stage is Stage.CLAIMED else self._match_store(tracked)
+        if not (tokens and self._failed):
+            return tokens
+        # vLLM still reserves room for a request whose load failed. A load that waited for that room, at the head of
+        # the queue, would never get it. So other loads stand aside, and the request's own has one try.
+        if request.request_id not in self._failed:
             return None
-        if self._store is None or not (salts := self._salts_of(tracked)):
-            return 0
-        if tracked.stored_tokens is None:
-            tokens = request.all_token_ids[: request.num_tokens - 1]
-            tracked.stored_tokens, tracked.salt = max((self._stored(tokens, salt), salt) for salt in salts)
-        return max(0, tracked.stored_tokens - cached_tokens)
+        tried, self._failed[request.request_id] = self._failed[request.request_id], True
+        return 0 if tried else tokens
 
     def allocated(self, request: Any, blocks: Sequence[list[int]], load_tokens: int) -> None:
         """vLLM has found blocks, and loads what `match` offered or nothing. It calls again when the request runs."""
         tracked = self._requests[request.request_id]
         self._salts.running(request)
+        self._failed.pop(request.request_id, None)
         if not load_tokens:
             if tracked.stage is Stage.CLAIMED:
-                self.commands.append(Drop(request.request_id))
+                self._commands.append(Drop(request.request_id))
             self._settle(tracked)
-            tracked.load_failed = False
             if tracked.stored_tokens:
                 tracked.stored_tokens = None  # not tried, and a preempted request may want it
             return
@@ -149,7 +155,7 @@ class SchedulerHalf:
         if tracked.from_store:
             tracked.stored_tokens = 0
         tracked.stage = Stage.LOADING
-        self.commands.append(Load(request.request_id, extent, _new_id() if tracked.from_store else None))
+        self._commands.append(Load(request.request_id, extent, _new_id() if tracked.from_store else None))
 
     def loads_from_store(self, request: Any) -> bool:
         return self._requests[request.request_id].from_store
@@ -158,26 +164,26 @@ class SchedulerHalf:
         """Whether vLLM must keep the blocks until the workers report the request, and its `kv_transfer_params`."""
         self._follow_weights()
         tracked = self._requests.pop(request.request_id)
+        self._failed.pop(request.request_id, None)
         if tracked.stage is not Stage.LOCAL:  # vLLM itself keeps the blocks of a load until it is reported
             self._settle(tracked)
-            self.commands.append(Drop(request.request_id))
+            self._commands.append(Drop(request.request_id))
             return False, None
         computed = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens)
         offer, params = self._offer(tracked, blocks, computed)
         save = self._save(tracked, blocks, computed)
         if offer or save:
-            self.commands.append(HandOver(request.request_id, offer, save))
+            self._commands.append(HandOver(request.request_id, offer, save))
         return bool(offer or save), params
 
     def _follow_weights(self) -> bool:
         """Whether the weights have changed. If so, no KV that was made before can reach another request any more."""
-        name = self._weights()
-        if name == self._spec.model:
+        if self._watch is None or (name := self._watch.name()) == self._spec.model:
             return False
-        log.info("the weights have changed from %s to %s", self._spec.model, name)
+        log.warning("the weights have changed from %s to %s", self._spec.model, name)
         self._spec = self._spec.with_model(name)
         self._store = self._settings.reopen_store(self._spec)
-        self.commands.append(ChangeWeights(name))
+        self._commands.append(ChangeWeights(name))
         pool = self._cache.block_pool
         pool.evict_blocks({block.block_id for block in pool.blocks if block.block_hash is not None})
         for tracked in self._requests.values():
@@ -191,6 +197,13 @@ class SchedulerHalf:
         self._salts.weights_changed()
         return True
 
+    def _release_if_paused(self) -> None:
+        """A prefill instance can't pause until its offers have ended, and a queued request would renew one for ever."""
+        if self._claimants and self._watch is not None and self._watch.paused():
+            for tracked in [it for it in self._claimants.values() if it.stage is Stage.CLAIMED]:
+                self._settle(tracked)
+                self._commands.append(Drop(tracked.request.request_id))
+
     def _salts_of(self, tracked: Tracked) -> tuple[bytes, ...]:
         return () if tracked.outdated else self._salts.of(tracked.request, tracked.inputs)
 
@@ -201,6 +214,14 @@ class SchedulerHalf:
             return 0
         tracked.salt = salts[-1]
         return max(0, self._transfer_tokens(tracked.request) - tracked.cached_tokens)
+
+    def _match_store(self, tracked: Tracked) -> int:
+        if self._store is None or not (salts := self._salts_of(tracked)):
+            return 0
+        if tracked.stored_tokens is None:
+            tokens = tracked.request.all_token_ids[: tracked.request.num_tokens - 1]
+            tracked.stored_tokens, tracked.salt = max((self._stored(tokens, salt), salt) for salt in salts)
+        return max(0, tracked.stored_tokens - tracked.cached_tokens)
 
     def _plan_windows(self, tracked: Tracked, tokens: int) -> bool:
         """Whether to load whole blocks. vLLM would cache the block in which a window starts, with all of its rows.
@@ -259,6 +280,8 @@ class SchedulerHalf:
     def _save(self, tracked: Tracked, blocks: Sequence[list[int]], computed: int) -> tuple[str, RequestBlocks] | None:
         request = tracked.request
         if self._store is None or request.status.name not in _SOUND or not (salts := self._salts_of(tracked)):
+            return None
+        if any(map(in_shared_memory, request.mm_features)):  # their hashes may be of ids that a client uses again
             return None
         tokens = request.all_token_ids[: self._whole_blocks(max(0, computed))]
         if self._stored(tokens, salts[0]) == len(tokens):
