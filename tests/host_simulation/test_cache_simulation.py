@@ -2,11 +2,11 @@
 
 import re
 
-import cache_plants as plants
 import pytest
 import seeds
 from cache_simulate import SCRIPT
 from cache_world import play
+from seam import cache_bugs as plants
 
 SEEDS = range(40)
 HAPPENINGS = (

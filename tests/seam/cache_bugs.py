@@ -1,21 +1,21 @@
-"""Faults that the simulation must catch. Only this file reaches past the public API.
+"""Faults that the simulation of `PrefixCache` must catch.
 
 Each takes pytest's `monkeypatch`, and returns a pattern for the failure that it causes.
 """
 
 from types import SimpleNamespace
 
-from kvferry.engine import Engine, Extent, KVPool, PrefixCache
-from kvferry.engine.extent import Prompt, Snapshot
+from kvferry.engine import Engine, KVPool, PrefixCache
+from kvferry.engine.extent import BlockOwner, Prompt, Snapshot
 from kvferry.transport import codec
 
 
 def a_windows_partly_written_block_is_shared(patch):
-    def advance(cache, extent, valid):
-        held_from, sizes = extent._held_from, cache._block_tokens
-        extent._held_from = {name: row - row % sizes[name] for name, row in held_from.items()}
-        original(cache, extent, valid)
-        extent._held_from = held_from
+    def advance(cache, request, valid):
+        held_from, sizes = request.held_from, cache._block_tokens
+        request.held_from = {name: row - row % sizes[name] for name, row in held_from.items()}
+        original(cache, request, valid)
+        request.held_from = held_from
 
     original = PrefixCache._advance
     patch.setattr(PrefixCache, "_advance", advance)
@@ -67,7 +67,7 @@ def state_is_saved_under_the_wrong_position(patch):
 
 
 def a_received_window_is_sent_on(patch):
-    patch.setattr(Extent, "_received", lambda *_: None)
+    patch.setattr(BlockOwner, "received", lambda *_: None)
     return "WrongRow: .* of window layer"
 
 
