@@ -63,6 +63,7 @@ class ChunkScheduler:
         self._config = context.config
         self._numbers = itertools.count()
         self._queues: dict[Client, deque[_Stream]] = {}
+        self._turns: dict[Client, None] = {}  # those with a queue, less those that wait for their own chunks to end
         self._used: defaultdict[Client, int] = defaultdict(int)
         self._shares: dict[Offer, _Share] = {}
         self.in_flight: dict[int, _Chunk] = {}
@@ -119,6 +120,7 @@ class ChunkScheduler:
 
     def _enqueue(self, stream: _Stream) -> None:
         if stream.cursors and not stream.queued:
+            self._turns[stream.client] = None
             stream.queued = True
             self._queues.setdefault(stream.client, deque()).append(stream)
         self._finish(stream)
@@ -137,11 +139,16 @@ class ChunkScheduler:
         moved = True
         while moved:
             moved = False
-            for client in list(self._queues):
+            for client in list(self._turns):
                 if self._turn(self._queues[client]):
                     moved = True
-                    if queue := self._queues.pop(client):
-                        self._queues[client] = queue
+                    del self._turns[client]
+                    if self._queues[client]:
+                        self._turns[client] = None
+                    else:
+                        del self._queues[client]
+                elif client in self._used:  # so a stalled link costs the others nothing
+                    del self._turns[client]
 
     def _turn(self, queue: deque[_Stream]) -> bool:
         """Start one chunk for the longest-waiting stream or, if that has no room, for the newest."""
@@ -228,6 +235,8 @@ class ChunkScheduler:
         client, offer = chunk.stream.client, chunk.stream.offer
         if offer in self._shares:
             self._shares[offer].in_flight.discard(number)
+        if client in self._queues:
+            self._turns[client] = None
         self._used[client] -= chunk.size_bytes
         if not self._used[client]:
             del self._used[client]
