@@ -6,6 +6,7 @@ import asyncio
 import errno
 import ipaddress
 import os
+import re
 import secrets
 import socket
 import struct
@@ -138,14 +139,21 @@ def ipc_folder() -> Path:
     return folder if len(os.fsencode(folder)) <= MAX_PATH_BYTES - 50 else Path("/tmp")
 
 
-def private_ipc() -> Ipc:
-    """A fresh address in the temporary folder. Also clears away the sockets of this user's killed engines."""
+def private_ipc(*, single_use: bool = False) -> Ipc:
+    """A fresh address in the temporary folder. Also clears away the sockets of this user's killed engines.
+
+    A `single_use` one says by its name that it is told to nobody until it listens, and that it will never listen again.
+    """
     folder, prefix = ipc_folder(), f"kvferry-{os.getuid()}-"
     for path in folder.glob(f"{prefix}*-*.sock*"):
         if not Path("/proc", path.name.removeprefix(prefix).partition("-")[0]).exists():
             with suppress(OSError):
                 _remove_if_dead(path)
-    return Ipc(str(folder / f"{prefix}{os.getpid()}-{secrets.token_hex(6)}.sock"))
+    return Ipc(str(folder / f"{prefix}{os.getpid()}-{'e' * single_use}{secrets.token_hex(6)}.sock"))
+
+
+def is_single_use(address: str) -> bool:
+    return re.fullmatch(r"ipc://.*/kvferry-\d+-\d+-e[0-9a-f]{12}\.sock", address) is not None
 
 
 def _remove_if_dead(path: Path) -> None:

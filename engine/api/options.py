@@ -113,7 +113,7 @@ class Options:
         elif isinstance(leader, Tcp):
             named = Tcp(near or leader.local_host(), 0)
         else:
-            named = Tcp("127.0.0.1", 0) if self.transport == "tcp" else private_ipc()
+            named = Tcp("127.0.0.1", 0) if self.transport == "tcp" else private_ipc(single_use=True)
         if not isinstance(named, Tcp):
             if isinstance(advertised := self._advertised(), Tcp) and not advertised.port:
                 raise ValueError(f"advertising {advertised.host} needs a tcp:// address in `listen` or `leader`")

@@ -152,9 +152,7 @@ def _config(pool: KVPool, options: Options, where: Locations, listener: Listener
         rank=group.rank if group else 0,
         size=group.size if group else 1,
         leader=group.leader if group else "",
-        single_use=not where.control.port
-        if isinstance(where.control, Tcp)
-        else options.listen is None and group is None,
+        single_use=isinstance(where.control, Tcp) and not where.control.port,
         timeout_s=options.timeout_s,
         lease_s=options.offer_lease_s,
         max_repairs=options.max_repairs,

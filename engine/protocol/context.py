@@ -30,7 +30,7 @@ class Config:
     rank: int = 0
     size: int = 1
     leader: str = ""
-    single_use: bool = False  # no other engine will ever have this address
+    single_use: bool = False  # its port was drawn at random
     timeout_s: float
     lease_s: float
     max_repairs: int

@@ -110,7 +110,7 @@ class Welcome(Record, frozen=True, tag=10):
     """Only rank 0 lists `members`. `access` tells the receiver's planes how to reach the bytes."""
 
     incarnation: Count
-    single_use: bool  # the address was drawn at random, so the sender will not come back to it
+    single_use: bool  # its port was drawn at random, so the sender will not come back to it
     spec: bytes
     members: Array[Member]
     lease_s: Seconds

@@ -22,6 +22,7 @@ from kvferry.engine.protocol.actions import Attach, Hangup
 from kvferry.engine.protocol.context import Context, shard_of
 from kvferry.engine.protocol.messages import Hello, Key, Member, Message, Renew, Welcome
 from kvferry.engine.verdict import Evidence, Reason
+from kvferry.transport.address import is_single_use
 
 _RENEWALS_PER_LEASE = 4
 _RETIRED_LINGER_S = 1.0  # for the last release to leave
@@ -181,7 +182,7 @@ class Senders:
         if link not in self.by_link:
             return
         sender, rank = self.by_link[link]
-        was_up = rank > 0 or sender.address in self._gone
+        was_up = rank > 0 or sender.address in self._gone or is_single_use(sender.address)
         for user, since_s in list(sender.users.items()):
             if since_s + limits.GONE_AFTER_S > self._context.now_s:
                 break
