@@ -141,3 +141,4 @@ async def test_a_read_only_store_opens_with_any_cap_and_gives_what_it_has(max_by
                 assert store.match(prompt(96), salt=b"") == 96
                 assert (await load(side, store, 96)).verified
                 assert (await save(side, store, 96, seed=1)).reason == "io_error"
+                assert (await save(side, store, 96)).verified  # it is stored already

@@ -6,7 +6,7 @@ import errno
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -54,34 +54,29 @@ class DiskWriter:
 
     def __init__(self, sink: DiskSink, snapshot: Snapshot, tokens: int) -> None:
         """Marks the prompt as used, and drops those of its files that have gone missing."""
-        self._folder, scheme, pool, layouts = sink.folder, sink.scheme, sink.pool, sink.routes
+        self._folder, scheme, layouts = sink.folder, sink.scheme, sink.routes
         self.tokens = tokens if scheme.has_tails else tokens - tokens % scheme.entry_tokens
+        self.dropped = 0
         self._files: list[File] = []
         self._parents: dict[int, bytes | None] = {}
+        self.pieces: Sequence[Piece] = []
+        exactly = partial(sink.catalog.exactly, prompt=snapshot.prompt, tokens=self.tokens)
+        with suppress(OSError):  # to save what is stored needs no lock, and works in a read-only store
+            self._chain = self._folder.read(exactly)
+            if not any(self._lacking(sink, snapshot)) and not any(_absent(self._folder, self._chain)):
+                self._folder.count_use(list(self._chain.keys.values()))
+                return
 
         def look(index: Index) -> int:
-            self._chain = sink.catalog.exactly(index, snapshot.prompt, self.tokens)
+            self._chain = exactly(index)
             return index.touch(self._chain.keys.values())
 
         self._used = self._folder.change(look)
         self.dropped = self._folder.discard(_absent(self._folder, self._chain))
         if self.dropped:
             self._used = self._folder.change(look)
-        chain, parent = self._chain, None
-        firsts = {group.name: _first_held(group, pool, snapshot, self.tokens) for group in pool.held_groups}
-        masks = [scheme.mask(layout) for layout in layouts]
-        for position in chain.path:
-            self._parents[position] = parent
-            for layout, mask in zip(layouts, masks, strict=True):
-                buffer = layout.tensors[0].buffer
-                family = scheme.family_of[buffer]
-                whole = scheme.rows(family, position)
-                rows = whole.stop - max(whole.start, firsts[pool.spec.buffers[buffer].group])
-                if rows > 0 and (not family.group.rules.one_position or position == self.tokens):
-                    parent = chain.keys[position]
-                    if not chain.contents[position].cover(family, mask, rows):
-                        self._files.append(chain.file(position, family, layout, rows))
-        self.pieces: Sequence[Piece] = [
+        self._files = list(self._lacking(sink, snapshot))
+        self.pieces = [
             Piece(
                 layouts[file.layout],
                 Rows(file.rows.start, file.rows.stop, file.layout.digest_rows),
@@ -111,6 +106,24 @@ class DiskWriter:
         if self._files:
             with suppress(OSError):
                 self._folder.change(lambda index: index.touch(self._chain.keys.values()))
+
+    def _lacking(self, sink: DiskSink, snapshot: Snapshot) -> Iterator[File]:
+        """The files that this rank can add to the chain. Notes each entry's parent on the way."""
+        scheme, pool, layouts = sink.scheme, sink.pool, sink.routes
+        chain, parent = self._chain, None
+        firsts = {group.name: _first_held(group, pool, snapshot, self.tokens) for group in pool.held_groups}
+        masks = [scheme.mask(layout) for layout in layouts]
+        for position in chain.path:
+            self._parents[position] = parent
+            for layout, mask in zip(layouts, masks, strict=True):
+                buffer = layout.tensors[0].buffer
+                family = scheme.family_of[buffer]
+                whole = scheme.rows(family, position)
+                rows = whole.stop - max(whole.start, firsts[pool.spec.buffers[buffer].group])
+                if rows > 0 and (not family.group.rules.one_position or position == self.tokens):
+                    parent = chain.keys[position]
+                    if not chain.contents[position].cover(family, mask, rows):
+                        yield chain.file(position, family, layout, rows)
 
     def _no_room(self) -> NoReturn:
         cap = self._folder.read(self._folder.cap)

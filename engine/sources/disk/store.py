@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import os
 from collections.abc import Iterable
@@ -33,17 +34,14 @@ class DiskStore(Store):
 
     def __init__(self, path: str | os.PathLike[str], spec: CacheSpec, *, max_bytes: int | None = None) -> None:
         """Create or open the folder. Raises ValueError for one of a newer format, and OSError if it can't be used."""
-        if not isinstance(spec, CacheSpec):
-            raise TypeError(f"a store needs a CacheSpec, not {type(spec).__name__}")
+        _checked(spec)
         if max_bytes is not None:
             require_int("max_bytes", max_bytes)
             max_bytes = min(max_bytes, 1 << 62)
-        self.spec = spec
-        self._scheme = Scheme(spec)
-        self._catalog = Catalog(self._scheme)
+        self._max_bytes = max_bytes
         self._folder = Folder(path, max_bytes)
         self.path = self._folder.path
-        self._identity = self.path, spec.fingerprint, max_bytes
+        self._take_spec(spec)
         self._folder.open()
 
     def match(self, tokens: Iterable[int], *, salt: bytes) -> int:
@@ -57,6 +55,12 @@ class DiskStore(Store):
     def stats(self) -> dict[str, Any]:
         """The whole folder's entries, files and bytes, its cap, and how much was evicted or found damaged."""
         return upkeep.stats(self._folder)
+
+    def with_spec(self, spec: CacheSpec) -> DiskStore:
+        """The same folder and cap for another spec, as after a change of weights. It does not touch the disk."""
+        store = copy.copy(self)
+        store._take_spec(_checked(spec))  # noqa: SLF001
+        return store
 
     def __eq__(self, other: object) -> bool:
         """An engine keeps threads and staging for each store, so one that is opened again must count as the same."""
@@ -83,9 +87,21 @@ class DiskStore(Store):
     def sink(self, pool: KVPool) -> Sink:
         return DiskSink(self._folder, self._scheme, self._catalog, pool, self._match)
 
+    def _take_spec(self, spec: CacheSpec) -> None:
+        self.spec = spec
+        self._scheme = Scheme(spec)
+        self._catalog = Catalog(self._scheme)
+        self._identity = self.path, spec.fingerprint, self._max_bytes
+
     def _match(self, prompt: Prompt, limit: int) -> int:
         try:
             return self._folder.read(partial(self._catalog.longest, prompt=prompt, limit=limit)).tokens
         except OSError as error:
             log.warning("the store matches nothing for now: %s", error)
             return 0
+
+
+def _checked(spec: CacheSpec) -> CacheSpec:
+    if not isinstance(spec, CacheSpec):
+        raise TypeError(f"a store needs a CacheSpec, not {type(spec).__name__}")
+    return spec
