@@ -22,6 +22,8 @@ from kvferry.engine.sources.interface import Store
 from kvferry.engine.telemetry.reporting import Report
 from kvferry.transport.address import parse
 
+INCARNATION = re.compile("[0-7][0-9a-f]{15}")  # text, since a JSON parser may round so large a number
+
 
 class Engine:
     """Sends and receives KV for one pool, on the running loop. Open it with `async with`, or `start` and `close`.
@@ -146,7 +148,7 @@ def _key(role: Role, transfer_id: str) -> Key:
 
 
 def _incarnation(text: str | None) -> int | None:
-    if text is not None and not (isinstance(text, str) and re.fullmatch("[0-7][0-9a-f]{15}", text)):
+    if text is not None and not (isinstance(text, str) and INCARNATION.fullmatch(text)):
         raise ValueError(f"incarnation must be the sender's `engine.incarnation`, not {text!r:.80}")
     return None if text is None else int(text, 16)
 

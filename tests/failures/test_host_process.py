@@ -24,6 +24,14 @@ NOBODY = 65534
 CLONE_NEWNS = 0x20000
 
 
+def target(link):
+    """Nothing, if another thread has closed that descriptor meanwhile."""
+    try:
+        return str(link.readlink())
+    except FileNotFoundError:
+        return ""
+
+
 def in_child(call):
     """The text of what a call returns or raises in a forked child."""
     out, into = os.pipe()
@@ -152,8 +160,7 @@ async def test_the_sockets_are_private_and_shared_memory_can_be_neither_written_
     decode = await cast.here()
 
     def memories():
-        links = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
-        return {int(path.name) for path in links if "memfd:kvferry" in str(path.readlink())}
+        return {int(path.name) for path in Path("/proc/self/fd").iterdir() if "memfd:kvferry" in target(path)}
 
     own = memories()
     await aftermath(prefill, decode)

@@ -183,6 +183,16 @@ def test_samples_of_one_request_wait_for_the_first(start):
     assert decode.scheduler.match(second, 32) == 0
 
 
+def test_a_ticket_of_a_dead_instance_fails_without_waiting_for_the_timeout(start):
+    prefill, decode = start(), start({"timeout_s": 3600}, tp=2)
+    request = Request(40, prefill.prefill(Request(40, ASK)))
+    prefill.close()
+    decode.admit(request)
+    decode.wait(request)
+    assert decode.samples["transfers", "receive", "peer_lost"] == 1
+    assert decode.bad_blocks == set(request.blocks[0])
+
+
 def test_a_bad_ticket_is_a_failed_load(start, caplog):
     decode, request = start(), Request(40, {"do_remote_prefill": True})
     assert decode.admit(request) == 40

@@ -16,7 +16,7 @@ from kvferry.engine.hosts.vllm.versions import OPT_IN, require_supported
 from kvferry.transport.address import Tcp
 
 STORE = {"store_path": "kv", "store_max_bytes": 1}
-TICKET = Ticket("abc", Tcp("127.0.0.1", 5600))
+TICKET = Ticket("abc", Tcp("127.0.0.1", 5600), "0123456789abcdef")
 OFFERED = Offered({}, None)
 
 
@@ -202,6 +202,7 @@ def test_a_ticket_is_read_as_it_was_written():
     [
         *[("remote_request_id", value) for value in (None, "", "a b", "x" * 257, ["a"])],
         *[("remote_host", value) for value in (None, "", "a/b", "user@host", ":::", "192.0.2.1", "example.invalid")],
+        *[("remote_incarnation", value) for value in ("", 5, "x" * 16)],
         *[("remote_port", value) for value in (None, 0, 65536, "80", True)],
     ],
 )

@@ -212,6 +212,7 @@ class Instance:
             chosen,
             spec,
             gathered[0],
+            self.workers[0].engine.incarnation,
             "engine",
             [block] * len(specs),
             cache=self.cache,

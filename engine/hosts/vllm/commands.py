@@ -28,6 +28,7 @@ class QueueReceive(NamedTuple):
     request: str
     id: str
     source: str
+    incarnation: str | None
 
 
 class Load(NamedTuple):

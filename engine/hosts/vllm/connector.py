@@ -41,6 +41,7 @@ class Ready(base.KVConnectorHandshakeMetadata):  # type: ignore[misc]
 
     spec: dict[str, Any]
     address: str
+    incarnation: str | None
 
 
 class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[misc]
@@ -72,6 +73,7 @@ class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
             self._settings,
             spec,
             ready.address,
+            ready.incarnation,
             engine_id,
             self._block_tokens,
             cache=self._kv_cache_manager,
@@ -132,7 +134,8 @@ class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         self._worker = WorkerHalf(self._settings, pool, worker_rank, self._block_tokens)
 
     def get_handshake_metadata(self) -> Ready:
-        return Ready(self._half.engine.pool.spec.to_dict(), self._half.engine.address)
+        engine = self._half.engine
+        return Ready(engine.pool.spec.to_dict(), engine.address, engine.incarnation)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         self._half.run(self._get_connector_metadata().commands)

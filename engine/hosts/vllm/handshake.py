@@ -9,6 +9,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from kvferry.engine.api.engine import INCARNATION
 from kvferry.transport.address import Tcp
 
 _HOST = re.compile(r"[\w.-]{1,253}|[0-9a-fA-F:.]{2,45}", re.ASCII)
@@ -16,10 +17,11 @@ _ID = re.compile(r"[!-~]{1,256}")
 
 
 class Ticket(NamedTuple):
-    """Where an offer waits, and under which id."""
+    """Where an offer waits, and under which id. `incarnation` tells its engine from a later one at the same port."""
 
     id: str
     peer: Tcp
+    incarnation: str | None = None
 
 
 class Offered(NamedTuple):
@@ -44,6 +46,7 @@ def write_ticket(
         "remote_request_id": ticket.id,
         "remote_host": ticket.peer.host,
         "remote_port": ticket.peer.port,
+        "remote_incarnation": ticket.incarnation,
         "remote_block_ids": list(blocks),
         "remote_num_tokens": tokens,
         "remote_window_starts": [list(pair) for pair in offered.window_starts.items()],
@@ -68,8 +71,11 @@ def read_ticket(params: Mapping[str, Any], *, beyond_loopback: bool) -> Ticket:
         raise ValueError(f"remote_host must be a host name or an IP address, not {host!r:.80}")
     if type(port) is not int or not 0 < port < 65536:
         raise ValueError(f"remote_port must be an integer from 1 to 65535, not {port!r:.80}")
+    incarnation = params.get("remote_incarnation")
+    if incarnation is not None and not (isinstance(incarnation, str) and INCARNATION.fullmatch(incarnation)):
+        raise ValueError(f"remote_incarnation must be as the prefill instance wrote it, not {incarnation!r:.80}")
     peer = Tcp(host, port)
     # Digests show what a sender read, not that it is honest: a client must not choose who fills the prefix cache.
     if not (beyond_loopback or peer.loopback or host == "localhost"):
         raise ValueError(f"remote_host {host!r} is not loopback, and this instance has neither a secret nor `insecure`")
-    return Ticket(transfer_id, peer)
+    return Ticket(transfer_id, peer, incarnation)

@@ -65,6 +65,7 @@ class SchedulerHalf:
         settings: Settings,
         spec: CacheSpec,
         address: str,
+        incarnation: str | None,
         engine_id: str,
         block_tokens: Sequence[int],
         *,
@@ -77,9 +78,10 @@ class SchedulerHalf:
         self._settings = settings
         self._spec = spec
         self._peer = peer
+        self._incarnation = incarnation
         self._engine_id = engine_id
         self._block_tokens = block_tokens
-        self._windows = {int(group.name): group for group in spec.groups if group.kind == "window"}
+        self._windows = {int(group.name): group for group in spec.groups if group.rules.slides}
         self._cache = cache
         self._salts = salts
         self._watch = watch
@@ -112,7 +114,7 @@ class SchedulerHalf:
             return
         if self._claimants.setdefault(ticket, tracked) is tracked:
             tracked.stage = Stage.CLAIMED
-            self._commands.append(QueueReceive(request.request_id, ticket.id, str(ticket.peer)))
+            self._commands.append(QueueReceive(request.request_id, ticket.id, str(ticket.peer), ticket.incarnation))
 
     def match(self, request: Any, cached_tokens: int) -> int | None:
         """How many tokens could be loaded beyond vLLM's own hit, or None to be asked again later."""
@@ -273,7 +275,7 @@ class SchedulerHalf:
             starts[group.tokens] = max(start, starts.get(group.tokens, 0))
         if not (salts := self._salts_of(tracked)):
             return declined
-        ticket, offered = Ticket(_new_id(), self._peer), Offered(starts, _content_salt(salts))
+        ticket, offered = Ticket(_new_id(), self._peer, self._incarnation), Offered(starts, _content_salt(salts))
         extent = RequestBlocks(request.all_token_ids[:tokens], blocks, salts[-1], tokens)
         return (ticket.id, extent), write_ticket(ticket, offered, self._engine_id, blocks, tokens)
 

@@ -82,7 +82,7 @@ class Settings:
     def open_store(self, spec: CacheSpec) -> DiskStore | None:
         if self.store_path is None:
             return None
-        if "window" in spec.kinds:
+        if spec.resume.slides:
             raise ValueError(
                 "vLLM frees a sliding window's blocks before a request ends, which is when the store saves them: "
                 "pass --disable-hybrid-kv-cache-manager, or leave store_path out"

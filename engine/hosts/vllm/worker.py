@@ -76,8 +76,10 @@ class WorkerHalf:
                 continue
             try:
                 match command:
-                    case QueueReceive(request, transfer_id, source):
-                        self._claims[request] = self.engine.receive(transfer_id, None, source=source)
+                    case QueueReceive(request, transfer_id, source, incarnation):
+                        self._claims[request] = self.engine.receive(
+                            transfer_id, None, source=source, incarnation=incarnation
+                        )
                     case Load():
                         self._load(command)
                     case Drop(request):
@@ -136,7 +138,7 @@ class WorkerHalf:
         """Block ids let vLLM keep the verified prefix, but it takes them only for a model with one cache group."""
         extent, handle = load.extent, load.handle
         kept_tokens = extent.valid_tokens  # vLLM's own hit, whose blocks other requests share
-        if len(extent.blocks) > 1 or "window" in self.engine.pool.spec.kinds:
+        if len(extent.blocks) > 1 or self.engine.pool.spec.resume.slides:
             progress.failed.add(request)
         else:
             if handle is not None and not load.outdated:
