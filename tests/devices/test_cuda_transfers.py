@@ -40,7 +40,7 @@ def queue_slowly(pool, write):
     for name, view in pool.views.items():
         bits(view).copy_(bits(before[name]))
     torch.cuda.current_stream().synchronize()
-    torch.cuda._sleep(LONG_CYCLES)
+    torch.cuda._sleep(LONG_CYCLES)  # noqa: SLF001
     for name, view in pool.views.items():
         bits(view).copy_(bits(after[name]))
     assert not torch.cuda.current_stream().query()
@@ -136,7 +136,7 @@ async def test_a_transfer_neither_allocates_nor_compiles_nor_waits_for_later_ker
         assert (torch.cuda.memory_stats()["allocation.all.allocated"], compiled) == (allocations, [])
 
         handles = prefill.send("b", sources) + decode.receive("b", extents, prefill.address)
-        torch.cuda._sleep(4 * LONG_CYCLES)
+        torch.cuda._sleep(4 * LONG_CYCLES)  # noqa: SLF001
         assert all(map(clean, await asyncio.gather(*handles)))
         assert not torch.cuda.current_stream().query()
         assert decode.holds(TRUTH, extents)

@@ -86,7 +86,7 @@ class Starter:
     def exit_without_close(self):
         engine = BlockingEngine(self.pool)
         handle = engine.receive("A", None, source=engine.address)
-        atexit._run_exitfuncs()
+        atexit._run_exitfuncs()  # noqa: SLF001
         return handle.result(0).reason
 
     def idle_cpu_s(self):

@@ -70,7 +70,7 @@ def test_a_call_queues_behind_the_current_stream_and_does_not_wait(kernels):
     source.memory.zero_()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream := torch.cuda.Stream()):
-        torch.cuda._sleep(1 << 30)
+        torch.cuda._sleep(1 << 30)  # noqa: SLF001
         source.memory.copy_(data)
         digests = kernels.scatter(source.pages, target.pages, case.rows, readback=True)
         assert not stream.query()

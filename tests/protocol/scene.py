@@ -52,7 +52,7 @@ class Scene(World):
 
     def play(self):
         """Run until nothing is left to happen."""
-        self._drain()
+        self.drain()
         self._judge(self.referee.all_ended)
         self._judge(self.referee.nothing_leaked)
 

@@ -75,10 +75,10 @@ def run_dry(node, rng):
 def test_nonsense_at_any_moment_leaves_the_node_whole():
     for seed in range(400):
         rng, scene = random.Random(seed), staged(seed)
-        scene._drain(until_s=0.025 * rng.random())
+        scene.drain(until_s=0.025 * rng.random())
         process = rng.choice([*scene.prefill.processes, *scene.decode.processes])
-        node, links = process.node, [*process._ends, 99]
-        for work in process._jobs:
+        node, links = process.node, [*process.ends, 99]
+        for work in process.jobs:
             node.copied(work.job, None)
         for message in rng.choices([*samples(), *scene.sent], k=60):
             node.handle(rng.choice(links), twisted(message, rng) if rng.random() < 0.7 else message)

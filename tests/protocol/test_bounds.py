@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import seam.limits
 import torch
 
 from kvferry.engine import CacheSpec, Shard
@@ -85,7 +86,7 @@ def test_ten_thousand_transfers_may_be_pending_before_their_offers():
 
 @pytest.mark.parametrize("role", m.Role)
 def test_one_transfer_too_many_is_refused_and_the_rest_go_on(role, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_PENDING", 5)
+    seam.limits.lower(monkeypatch, MAX_PENDING=5)
     node, extent = make_node(1), snapshot(16)
     for name in "abcdef":
         node.send(name, extent, 16, None) if role is m.Role.SEND else node.receive(name, "node 2", extent)
@@ -103,7 +104,7 @@ def test_one_transfer_too_many_is_refused_and_the_rest_go_on(role, monkeypatch):
     ],
 )
 def test_claims_on_unknown_ids_are_bounded_and_go_with_their_link(limit, value, kept, detail, monkeypatch):
-    monkeypatch.setattr(limits, limit, value)
+    seam.limits.lower(monkeypatch, **{limit: value})
     node = greeted()
     for number in range(20_000):
         node.handle(1, m.Claim(f"{number:05}", 2, SPEC.fingerprint))
@@ -115,7 +116,7 @@ def test_claims_on_unknown_ids_are_bounded_and_go_with_their_link(limit, value, 
 
 
 def test_only_the_latest_ids_are_remembered(monkeypatch):
-    monkeypatch.setattr(limits, "MAX_REMEMBERED", 100)
+    seam.limits.lower(monkeypatch, MAX_REMEMBERED=100)
     node, extent = greeted(), snapshot(16)
     for number in range(1000):
         node.handle(1, m.Release(str(number), 2, m.Outcome(16, None)))  # before its offer

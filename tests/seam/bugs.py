@@ -1,16 +1,60 @@
 """Plants a bug in the protocol or the prefix cache, for a test to show that it would be noticed."""
 
 from kvferry.engine import PrefixCache
-from kvferry.engine.protocol.group.barrier import Barrier
+from kvferry.engine.protocol.group.barrier import Barrier, tally
+from kvferry.engine.protocol.messages import Decision
 from kvferry.engine.protocol.node import Node
 from kvferry.engine.protocol.receive.fetch import PeerFetch
 from kvferry.engine.protocol.receive.ledger import Ledger
+from kvferry.engine.protocol.receive.receive import Receive
+from kvferry.engine.protocol.transfer import Transfer
 
 
 def check_nothing(monkeypatch):
     """Receivers check neither digests, nor coverage, nor totals."""
     for owner, name in (Ledger, "clean"), (Ledger, "record"), (PeerFetch, "adds_up"):
         monkeypatch.setattr(owner, name, lambda *_: True)
+
+
+def check_coverage_by_totals(monkeypatch):
+    """A row that is written twice makes up for one that is not written."""
+    monkeypatch.setattr(Ledger, "covered", lambda self: self._writes.sum() == len(self._writes))
+
+
+def check_no_digest(monkeypatch):
+    """Whatever was written counts as what was attested."""
+    record = Ledger.record
+    monkeypatch.setattr(Ledger, "record", lambda self, rows, expected, seen: record(self, rows, seen, seen))
+
+
+def decide_alone(monkeypatch):
+    """Each receiving rank makes its group's decision from its own ballot."""
+
+    def vote(self, key, ballot, remaining_s):
+        if key.role == "send":
+            return original(self, key, ballot, remaining_s)
+        return self.on_decision(Decision(key, next(self._numbers), *tally(key, {0: ballot}, 1)))
+
+    original = Barrier.vote
+    monkeypatch.setattr(Barrier, "vote", vote)
+
+
+def accept_old_attempts(monkeypatch):
+    """A frame of any attempt counts for the latest."""
+    original = Receive._open_fetch
+    monkeypatch.setattr(
+        Receive, "_open_fetch", lambda self, rank, attempt: original(self, rank, len(self._attempts) - 1)
+    )
+
+
+def finish_before_copies(monkeypatch):
+    """A transfer ends without waiting for its copies to stop."""
+
+    def stop_copies(self):
+        self.copies = 0
+        self._after_copies()
+
+    monkeypatch.setattr(Transfer, "_stop_copies", stop_copies)
 
 
 def skip_the_vote(monkeypatch):

@@ -158,10 +158,10 @@ class _States:
     """Takes `view[target].copy_(view[source])`."""
 
     def __init__(self, words):
-        self._words = words
+        self.words = words
 
     def __getitem__(self, slot):
-        return _States(self._words[slot])
+        return _States(self.words[slot])
 
     def copy_(self, other):
-        self._words[:] = other._words
+        self.words[:] = other.words

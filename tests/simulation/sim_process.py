@@ -34,10 +34,10 @@ class Process:
         self.closing = False
         self._held_back = None  # steps, while it is frozen
         self.skew_s = 7200 * random()
-        self._ends = {}
+        self.ends = {}
         self._numbers = itertools.count(1)
         self._direct = {}
-        self._jobs = {}  # not reported yet; True while one can still be revoked
+        self.jobs = {}  # not reported yet; True while one can still be revoked
         self._wake_s = None
         self.node = Node(config)
         if random() < 0.5:  # so small that requests compete for it
@@ -94,7 +94,7 @@ class Process:
         if end.open and not end.deaf:
             if end.number is None:
                 end.number = next(self._numbers)
-                self._ends[end.number] = end
+                self.ends[end.number] = end
             for message in messages:
                 self.node.handle(end.number, message)
 
@@ -117,10 +117,10 @@ class Process:
                 else:
                     self._perform(action)
         for link, messages in outbox.items():
-            if link not in self._ends:
+            if link not in self.ends:
                 self.store.tell(messages)
-            elif self._ends[link].open:
-                self.world.network.send(self._ends[link], messages)
+            elif self.ends[link].open:
+                self.world.network.send(self.ends[link], messages)
         when_s = self.node.next_deadline_s()
         if when_s is not None and (self._wake_s is None or when_s < self._wake_s):
             self._wake_s = when_s
@@ -140,16 +140,16 @@ class Process:
                 self.finished.append(action)
                 self.calls.pop(action.key).end(action.outcome)
             case a.Dial():
-                end = self._ends[action.link] = End(self, action.link)
+                end = self.ends[action.link] = End(self, action.link)
                 self.world.network.dial(end, action.address)
             case a.Attach():
-                self.post(0.002 * self.random(), self._attach, self._ends[action.link])
+                self.post(0.002 * self.random(), self._attach, self.ends[action.link])
             case a.Hangup():
-                if self._ends[action.link].open:
-                    self.world.network.close(self._ends[action.link])
+                if self.ends[action.link].open:
+                    self.world.network.close(self.ends[action.link])
             case a.Revoke():
-                for work in [work for work in self._jobs if work.job.key == action.key and self._jobs[work]]:
-                    self._jobs[work] = False
+                for work in [work for work in self.jobs if work.job.key == action.key and self.jobs[work]]:
+                    self.jobs[work] = False
                     if self.random() < 0.7:  # the others have begun
                         work.revoked = True
                         self.post(0, self._report, work, None)
@@ -170,7 +170,7 @@ class Process:
             delay_s = self.world.pause_s()
         call.copies += 1
         call.longest_copy_s = max(call.longest_copy_s, delay_s)
-        self._jobs[work] = True
+        self.jobs[work] = True
         self.post(delay_s, self._run, work)
 
     def _run(self, work):
@@ -185,7 +185,7 @@ class Process:
 
     def _report(self, work, digests):
         job = work.job
-        del self._jobs[work]
+        del self.jobs[work]
         self.calls[job.key].copies -= 1
         if type(job) is a.SavePrefix:
             self.node.saved(job.key, Outcome(job.tokens, None) if digests else Outcome(0, Reason.IO_ERROR), 0)
@@ -200,7 +200,7 @@ class Process:
 
     def _scatter(self, job):
         pool, route, rows = self.pool, job.route, job.rows
-        far = self._ends[job.link].far.process if job.link in self._ends else self.store
+        far = self.ends[job.link].far.process if job.link in self.ends else self.store
         shape = rows.stop - rows.start, route.row_bytes // 8
         if self._direct.get(job.link):
             values = far.pool.read(route, np.frombuffer(job.result.blocks, dtype=np.int64), rows)

@@ -25,24 +25,24 @@ class Side:
 
     def __init__(self, world, name, layout):
         self._world, self.name, self.address = world, name, f"{name}0"
-        self._shards = shards(*layout)
+        self.shards = shards(*layout)
         self._block_tokens = world.pick((4, 8))
         self._moves = world.random() < 0.5  # whether a rank's address changes when it restarts
-        self.processes = [None] * len(self._shards)
+        self.processes = [None] * len(self.shards)
 
     def boot(self, rank):
         world, incarnation = self._world, next(self._world.serials) + 1
         if self.processes[rank] is not None:
             self.processes[rank].kill()
-        pool = Pool(world.spec, self._shards[rank], self._block_tokens, world.random)
+        pool = Pool(world.spec, self.shards[rank], self._block_tokens, world.random)
         config = Config(
             spec=world.spec,
-            shard=self._shards[rank],
+            shard=self.shards[rank],
             block_rows=pool.block_rows,
             address=f"{self.name}{rank}" + (f".{incarnation}" if rank and self._moves else ""),
             incarnation=incarnation,
             rank=rank,
-            size=len(self._shards),
+            size=len(self.shards),
             leader=self.address,
             timeout_s=TIMEOUT_S,
             lease_s=world.lease_s,
@@ -131,19 +131,19 @@ class World:
 
     def run(self):
         if self.trace:
-            self.say(self.spec, *(f"{side.name}: {side._shards}" for side in self._sides))
+            self.say(self.spec, *(f"{side.name}: {side.shards}" for side in self._sides))
         for side in self._sides:
             side.restart(self.pick((0.001, 0.001, 0.02)))
         for number in range(self.pick((1, 2, 2, 3))):
             self._request(f"r{number}", self.pick((0, 0.01, 0.03)) * number, clean=self._calm)
-        self._drain(until_s=3 * TIMEOUT_S)
+        self.drain(until_s=3 * TIMEOUT_S)
         self.chunk_faults = self.twin_faults = self.copy_faults = self.frame_faults = 0
         self._mishaps = ()
-        self._drain()
+        self.drain()
         self._judge(self.referee.all_ended)
         for end in self.network.lossy:  # a real link that loses a frame is cut
             self.network.cut(end)
-        self._drain()
+        self.drain()
         self._judge(self.referee.nothing_leaked)
         if self.random() < 0.5:
             self._one_more()
@@ -155,14 +155,14 @@ class World:
         for side in self._sides:
             if not side.whole:
                 side.restart(0.001)
-        self._drain()
+        self.drain()
         text = self._text()
         self._submit(Request("last", text, text, must_verify=True), 0)
-        self._drain()
+        self.drain()
         self._judge(self.referee.all_ended)
         self._judge(self.referee.nothing_leaked)
 
-    def _drain(self, until_s=_FOREVER_S):
+    def drain(self, until_s=_FOREVER_S):
         events = self._events
         while events and events[0][0] < until_s:
             self.now_s, _, event, arguments = heapq.heappop(events)

@@ -3,15 +3,10 @@
 import shlex
 
 import pytest
+import seam.bugs
 from sim_referee import Violation
 from sim_world import World
 from simulate import main, simulate
-
-from kvferry.engine.protocol.group.barrier import Barrier, tally
-from kvferry.engine.protocol.messages import Decision
-from kvferry.engine.protocol.receive.ledger import Ledger
-from kvferry.engine.protocol.receive.receive import Receive
-from kvferry.engine.protocol.transfer import Transfer
 
 # A seed's world shifts whenever the protocol does, so what one finds is also staged in tests/protocol.
 SEEDS = range(600)
@@ -41,46 +36,14 @@ def test_a_seed_plays_out_the_same_way_twice(capsys):
     assert trace() == trace() != ""
 
 
-def coverage_by_totals_only(patch):
-    patch.setattr(Ledger, "covered", lambda self: self._writes.sum() == len(self._writes))
-
-
-def no_digest_check(patch):
-    record = Ledger.record
-    patch.setattr(Ledger, "record", lambda self, rows, expected, seen: record(self, rows, seen, seen))
-
-
-def a_rank_decides_alone(patch):
-    def vote(self, key, ballot, remaining_s):
-        if key.role == "send":
-            return original(self, key, ballot, remaining_s)
-        return self.on_decision(Decision(key, next(self._numbers), *tally(key, {0: ballot}, 1)))
-
-    original = Barrier.vote
-    patch.setattr(Barrier, "vote", vote)
-
-
-def an_old_attempts_frame_is_accepted(patch):
-    original = Receive._open_fetch
-    patch.setattr(Receive, "_open_fetch", lambda self, rank, attempt: original(self, rank, len(self._attempts) - 1))
-
-
-def a_handle_finishes_while_a_copy_runs(patch):
-    def stop_copies(self):
-        self.copies = 0
-        self._after_copies()
-
-    patch.setattr(Transfer, "_stop_copies", stop_copies)
-
-
 @pytest.mark.parametrize(
     ("plant", "promise"),
     [
-        (coverage_by_totals_only, "wrong bytes: "),
-        (no_digest_check, "wrong bytes: "),
-        (a_rank_decides_alone, "agreement: "),
-        (an_old_attempts_frame_is_accepted, "stale frame: "),
-        (a_handle_finishes_while_a_copy_runs, "pages: "),
+        (seam.bugs.check_coverage_by_totals, "wrong bytes: "),
+        (seam.bugs.check_no_digest, "wrong bytes: "),
+        (seam.bugs.decide_alone, "agreement: "),
+        (seam.bugs.accept_old_attempts, "stale frame: "),
+        (seam.bugs.finish_before_copies, "pages: "),
     ],
 )
 def test_a_planted_bug_is_caught_within_the_seeds_of_ci(plant, promise, monkeypatch):
@@ -89,7 +52,7 @@ def test_a_planted_bug_is_caught_within_the_seeds_of_ci(plant, promise, monkeypa
 
 
 def test_a_failure_prints_a_command_that_replays_it(monkeypatch, capsys):
-    no_digest_check(monkeypatch)
+    seam.bugs.check_no_digest(monkeypatch)
     failure = next(failure for seed in SEEDS for failure in simulate([seed])[1])
     python, script, *arguments = shlex.split(failure.partition("Replay it with: ")[2])
     assert (python, script) == ("python", "tests/simulation/simulate.py")

@@ -64,6 +64,14 @@ def _die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def _die_after(cpu_s):
+    """By CPU time, so that the process gets as far on a busy machine as on an idle one."""
+    until_s = time.process_time() + cpu_s
+    while time.process_time() < until_s:
+        time.sleep(0.0005)
+    _die()
+
+
 async def save_until_killed(folder, seed):
     """Half of the deaths come at a line of the store's code. The others come by the clock, to reach into SQLite."""
     rng, lines = random.Random(seed), itertools.count()
@@ -79,7 +87,7 @@ async def save_until_killed(folder, seed):
         if seed % 2:
             threading.settrace(trace)
         else:
-            threading.Thread(target=lambda: (time.sleep(rng.uniform(0.003, 0.03)), _die())).start()
+            threading.Thread(target=_die_after, args=[rng.uniform(0.003, 0.03)]).start()
         for turn in itertools.count(seed):
             assert (await save(side, store, LENGTH, turn % SEEDS)).verified
 
