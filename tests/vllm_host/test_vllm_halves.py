@@ -1,6 +1,7 @@
 """The connector's two halves, with real engines and sockets, and no vLLM."""
 
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -254,7 +255,11 @@ def test_what_is_stored_is_not_saved_again(start, store):
     instance, request = saved(start, store), Request(100)
     assert instance.admit(request, cached_tokens=96) == 0
     instance.compute(request, 100)
-    assert instance.finish(request) == (False, None)
+    written = instance.samples["bytes", "save"]
+    instance.finish(request)
+    instance.wait(request)
+    assert instance.samples["transfers", "save", "verified"] == 2
+    assert instance.samples["bytes", "save"] == written == 96 * TOKEN_BYTES
 
 
 def test_a_prefill_instance_offers_and_saves_before_one_report(start, store):
@@ -288,11 +293,13 @@ def test_no_load_waits_for_the_room_that_a_failed_one_still_reserves(start, stor
     decode, request = saved(start, store), Request(100, {"do_remote_prefill": True})
     decode.admit(request)
     decode.wait(request)
-    assert [decode.scheduler.match(request, 0) for _ in range(3)] == [None, 96, 0]
+    assert [decode.scheduler.match(request, 0), decode.match(request), decode.match(request)] == [None, 96, 0]
     decode.scheduler.added(other := Request(100))
-    assert decode.scheduler.match(other, 0) is None
+    for _ in range(100):  # also once its lookup has ended
+        assert decode.scheduler.match(other, 0) is None
+        time.sleep(0.002)
     decode.scheduler.allocated(request, (), 0)
-    assert decode.scheduler.match(other, 0) == 96
+    assert decode.match(other) == 96
 
 
 def test_a_prefix_that_vanishes_after_its_match_is_tried_once(start, store):

@@ -43,7 +43,7 @@ def is_saved(instance, **fields):
 
 def stored_tokens(instance, **fields):
     instance.scheduler.added(request := Request(100, **fields))
-    return instance.scheduler.match(request, 0)
+    return instance.match(request)
 
 
 def test_the_salt_covers_all_that_decides_the_kv(tmp_path):

@@ -66,7 +66,7 @@ def test_the_store_follows_the_weights(start, store):
         requests = Request(100), Request(100, seed=1)
         for request in requests:
             instance.scheduler.added(request)
-        return [instance.scheduler.match(request, 0) for request in requests]
+        return [instance.match(request) for request in requests]
 
     instance.prefill(first)
     instance.wait(first)

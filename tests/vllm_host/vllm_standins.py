@@ -258,9 +258,16 @@ class Instance:
         self.compute(request, cached_tokens)
         return self.schedule(request, cached_tokens)
 
+    def match(self, request, cached_tokens=0):
+        """Ask again, as vLLM does on each step, until there is an answer."""
+        deadline = time.monotonic() + 60
+        while (tokens := self.scheduler.match(request, cached_tokens)) is None:
+            assert time.monotonic() < deadline
+            time.sleep(0.001)
+        return tokens
+
     def schedule(self, request, cached_tokens=0):
-        if (tokens := self.scheduler.match(request, cached_tokens)) is None:  # vLLM asks again on its next step
-            tokens = self.scheduler.match(request, cached_tokens)
+        tokens = self.match(request, cached_tokens)
         self._free_before_windows(request, cached_tokens + tokens)
         self.scheduler.allocated(request, request.blocks, tokens)
         return tokens

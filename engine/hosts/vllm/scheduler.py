@@ -1,4 +1,4 @@
-"""The scheduler half: decides what each request loads, offers and saves. It touches no page and no socket."""
+"""The scheduler half: decides what each request loads, offers and saves. It touches no page, socket or store."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ from kvferry.engine.hosts.vllm.salts import Inputs, Salts, in_shared_memory, set
 from kvferry.engine.hosts.vllm.settings import Settings
 from kvferry.engine.hosts.vllm.watch import WeightWatch
 from kvferry.engine.layout.spec import CacheSpec
+from kvferry.engine.sources.lookups import Lookup, StoreLookups
 from kvferry.transport.address import Tcp, parse
 
 log = logging.getLogger("kvferry")
@@ -46,7 +47,8 @@ class Tracked:
     stage: Stage = Stage.LOCAL
     ticket: Ticket | None = None
     cached_tokens: int = 0  # vLLM's own hit, when it last asked
-    stored_tokens: int | None = None  # None until the store is asked, and 0 once it has had its one try
+    lookup: Lookup | None = None  # until its answer is taken
+    stored_tokens: int | None = None  # None until the store has answered, and 0 once it has had its one try
     from_store: bool = False
     salt: bytes = b""  # of what the last match found
     outdated: bool = False  # it held KV when the weights changed
@@ -85,7 +87,7 @@ class SchedulerHalf:
         self._cache = cache
         self._salts = salts
         self._watch = watch
-        self._store = settings.open_store(spec)
+        self._store = None if settings.store_path is None else StoreLookups(settings.open_store)
         self._requests: dict[str, Tracked] = {}
         self._claimants: dict[Ticket, Tracked] = {}
         self._failed: dict[str, bool] = {}  # queued after a failed load: whether each was offered another
@@ -142,6 +144,7 @@ class SchedulerHalf:
         """vLLM has found blocks, and loads what `match` offered or nothing. It calls again when the request runs."""
         tracked = self._requests[request.request_id]
         self._salts.running(request)
+        self._end_lookup(tracked)
         self._failed.pop(request.request_id, None)
         if not load_tokens:
             if tracked.stage is Stage.CLAIMED:
@@ -166,6 +169,7 @@ class SchedulerHalf:
         """Whether vLLM must keep the blocks until the workers report the request, and its `kv_transfer_params`."""
         self._follow_weights()
         tracked = self._requests.pop(request.request_id)
+        self._end_lookup(tracked)
         self._failed.pop(request.request_id, None)
         if tracked.stage is not Stage.LOCAL:  # vLLM itself keeps the blocks of a load until it is reported
             self._settle(tracked)
@@ -184,12 +188,12 @@ class SchedulerHalf:
             return False
         log.warning("the weights have changed from %s to %s", self._spec.model, name)
         self._spec = self._spec.with_model(name)
-        self._store = self._settings.reopen_store(self._spec)
         self._commands.append(ChangeWeights(name))
         pool = self._cache.block_pool
         pool.evict_blocks({block.block_id for block in pool.blocks if block.block_hash is not None})
         for tracked in self._requests.values():
             tracked.stored_tokens = None
+            self._end_lookup(tracked)
             if tracked.stage is Stage.CLAIMED:
                 self._settle(tracked)
             if tracked.request.num_computed_tokens:  # it goes on from old KV, and vLLM will cache its next blocks
@@ -217,13 +221,25 @@ class SchedulerHalf:
         tracked.salt = salts[-1]
         return max(0, self._transfer_tokens(tracked.request) - tracked.cached_tokens)
 
-    def _match_store(self, tracked: Tracked) -> int:
+    def _match_store(self, tracked: Tracked) -> int | None:
         if self._store is None or not (salts := self._salts_of(tracked)):
             return 0
         if tracked.stored_tokens is None:
-            tokens = tracked.request.all_token_ids[: tracked.request.num_tokens - 1]
-            tracked.stored_tokens, tracked.salt = max((self._stored(tokens, salt), salt) for salt in salts)
+            if tracked.lookup is None:
+                tokens = tracked.request.all_token_ids[: tracked.request.num_tokens - 1]
+                if self._whole_blocks(len(tokens)) <= tracked.cached_tokens:  # the store could add nothing
+                    return 0
+                tracked.lookup = self._store.start(self._spec, tokens, salts)
+            if (found := self._store.poll(tracked.lookup)) is None:
+                return None
+            hits = zip(map(self._whole_blocks, found), tracked.lookup.salts, strict=True)
+            (tracked.stored_tokens, tracked.salt), tracked.lookup = max(hits), None
         return max(0, tracked.stored_tokens - tracked.cached_tokens)
+
+    def _end_lookup(self, tracked: Tracked) -> None:
+        if self._store is not None and tracked.lookup is not None:
+            self._store.cancel(tracked.lookup)
+        tracked.lookup = None
 
     def _plan_windows(self, tracked: Tracked, tokens: int) -> bool:
         """Whether to load whole blocks. vLLM would cache the block in which a window starts, with all of its rows.
@@ -286,12 +302,9 @@ class SchedulerHalf:
         if any(map(in_shared_memory, request.mm_features)):  # their hashes may be of ids that a client uses again
             return None
         tokens = request.all_token_ids[: self._whole_blocks(max(0, computed))]
-        if self._stored(tokens, salts[0]) == len(tokens):
+        if not tokens or self._store.stuck:  # a save to a stuck store would keep its blocks until its deadline
             return None
-        return _new_id(), RequestBlocks(tokens, blocks, salts[0], len(tokens))
-
-    def _stored(self, tokens: list[int], salt: bytes) -> int:
-        return 0 if self._store is None else self._whole_blocks(self._store.match(tokens, salt=salt))
+        return _new_id(), RequestBlocks(tokens, blocks, salts[0], len(tokens))  # it writes only what the store lacks
 
     def _whole_blocks(self, tokens: int) -> int:
         return tokens - tokens % math.lcm(*self._block_tokens)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,8 +14,6 @@ from kvferry.engine.layout.spec import CacheSpec
 from kvferry.engine.sources.disk.store import DiskStore
 from kvferry.transport.address import Tcp
 from kvferry.transport.faults import FaultPlan
-
-log = logging.getLogger("kvferry")
 
 SECRET_VARIABLE = "KVFERRY_SECRET"
 
@@ -79,23 +76,14 @@ class Settings:
             raise ValueError(f"port {self.port} is too high: worker {slot} needs ports {control} and {control + 1}")
         return control, control + 1
 
-    def open_store(self, spec: CacheSpec) -> DiskStore | None:
-        if self.store_path is None:
-            return None
+    def open_store(self, spec: CacheSpec) -> DiskStore:
+        assert self.store_path is not None
         if spec.resume.slides:
             raise ValueError(
                 "vLLM frees a sliding window's blocks before a request ends, which is when the store saves them: "
                 "pass --disable-hybrid-kv-cache-manager, or leave store_path out"
             )
         return DiskStore(self.store_path, spec, max_bytes=self.store_max_bytes)
-
-    def reopen_store(self, spec: CacheSpec) -> DiskStore | None:
-        """For new weights. A disk that has failed since the start must not stop the server."""
-        try:
-            return self.open_store(spec)
-        except OSError as error:
-            log.warning("the disk store is not used with these weights: %s", error)
-            return None
 
 
 def _check_host(address: Tcp, *, guarded: bool) -> None:

@@ -60,9 +60,8 @@ class WorkerHalf:
     """All ranks of a replica make theirs together. `block_tokens` has the scheduler's block size for each group."""
 
     def __init__(self, settings: Settings, pool: KVPool, rank: WorkerRank, block_tokens: Sequence[int]) -> None:
-        self._settings = settings
         self._block_tokens = block_tokens
-        self._store = settings.open_store(pool.spec)
+        self._store = None if settings.store_path is None else settings.open_store(pool.spec)
         self.engine = _join(settings, pool, rank)
         self.meter = Meter(self.engine, leads=rank.number == 0)
         self._claims: dict[str, BlockingHandle] = {}
@@ -110,7 +109,8 @@ class WorkerHalf:
         self._claims.clear()
         for load in self._loads.values():
             load.outdated = True  # it may have been verified already
-        self._store = self._settings.reopen_store(self.engine.pool.spec)
+        if self._store is not None:  # with one rank, this is the scheduler's thread too
+            self._store = self._store.with_spec(self.engine.pool.spec)
 
     def _load(self, load: Load) -> None:
         pending = self._loads[load.request] = PendingLoad(load.extent)
