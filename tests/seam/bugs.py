@@ -7,6 +7,7 @@ from kvferry.engine.protocol.node import Node
 from kvferry.engine.protocol.receive.fetch import PeerFetch
 from kvferry.engine.protocol.receive.ledger import Ledger
 from kvferry.engine.protocol.receive.receive import Receive
+from kvferry.engine.protocol.send.chunks import ChunkScheduler
 from kvferry.engine.protocol.transfer import Transfer
 
 
@@ -55,6 +56,11 @@ def finish_before_copies(monkeypatch):
         self._after_copies()
 
     monkeypatch.setattr(Transfer, "_stop_copies", stop_copies)
+
+
+def reserve_no_staging(monkeypatch):
+    """Any link may take any of a sender's staging."""
+    monkeypatch.setattr(ChunkScheduler, "_room_bytes", property(lambda self: self.staging.size_bytes))
 
 
 def skip_the_vote(monkeypatch):

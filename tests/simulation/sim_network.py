@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from kvferry.engine.protocol.messages import CODEC, Ack, Done, Result
+from kvferry.engine.protocol.messages import CODEC, Ack, Done, Fetch, Result
 
 
 class End:
@@ -94,6 +94,10 @@ class Network:
                     far.process.post(0.02 * self._random(), far.process.heard, far, [message])
                 case "garble":
                     return [self._garbled(message)]
+        elif type(message) is Fetch and message.attempt:  # an earlier attempt's result arrives during this one
+            earlier = [result for result in far.results.values() if result.id == message.id]
+            if earlier and world.fault(world.chunk_faults, ("replay",)):
+                end.process.post(self._latency_s(), end.process.heard, end, [world.pick(earlier)])
         elif type(message) is Done and world.fault(world.frame_faults, ("wrong total",)):
             return [replace(message, size_bytes=world.pick((0, message.size_bytes + 8, 2 * message.size_bytes)))]
         match world.fault(world.frame_faults, ("drop", "duplicate", "reorder", "delay")):

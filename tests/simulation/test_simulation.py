@@ -14,8 +14,8 @@ FOUND_BUGS = [43838]
 
 FAULTS = (
     "cancel, close, crash, cut, damaged on disk, delay, drop, duplicate, evicted from disk, failed attach, "
-    "failed copy, flipped bit, freeze, garble, late call, missed call, other salt, reorder, replay, restart, "
-    "shorter prompt, skip, skip and duplicate, slow copy, stray write, torn write, wrong total"
+    "failed copy, flipped bit, freeze, frozen for ever, garble, late call, missed call, other salt, reorder, replay, "
+    "restart, shorter prompt, skip, skip and duplicate, slow copy, stray write, torn write, wrong total"
 )
 ENDINGS = "verified repaired coverage content prompt_mismatch cancelled timeout expired peer_lost rank_lost miss"
 
@@ -44,6 +44,7 @@ def test_a_seed_plays_out_the_same_way_twice(capsys):
         (seam.bugs.decide_alone, "agreement: "),
         (seam.bugs.accept_old_attempts, "stale frame: "),
         (seam.bugs.finish_before_copies, "pages: "),
+        (seam.bugs.reserve_no_staging, "isolation: "),
     ],
 )
 def test_a_planted_bug_is_caught_within_the_seeds_of_ci(plant, promise, monkeypatch):
