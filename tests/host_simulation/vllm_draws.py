@@ -1,5 +1,6 @@
 """What a seed chooses: a model, the settings of its instances, and prompts."""
 
+import torch
 from vllm_instance import STOP_TOKEN, Layer, Model, Setup
 from vllm_workers import MAX_TOKENS, Script
 
@@ -32,8 +33,13 @@ def draw_model(rng):
         windows = [window and max(filter(None, windows)) for window in windows]
     # With unequal pages, vLLM gives its groups unequal block sizes.
     window_width = rng.choice([4, 4, 4, 8]) if hybrid else 4
-    layers = tuple(Layer(window, window_width if window else 4) for window in windows)
+    window_dtype = rng.choice([torch.float32, torch.float32, torch.float16]) if hybrid else torch.float32
+    layers = tuple(Layer(it, window_width, window_dtype) if it else Layer(it, 4, torch.float32) for it in windows)
     return Model(backend, layers, 1 if backend == "TRITON_MLA" else rng.choice([1, 2, 2, 4]), hybrid)
+
+
+def has_several_dtypes(model):
+    return len({layer.dtype for layer in model.layers}) > 1
 
 
 def has_window_group(model):

@@ -5,7 +5,7 @@ import hashlib
 import json
 import math
 import queue
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -32,7 +32,8 @@ STOP_TOKEN = 1
 
 class Layer(NamedTuple):
     window: int | None
-    width: int
+    width: int  # of K, in words of 4 bytes
+    dtype: torch.dtype
 
 
 class Model(NamedTuple):
@@ -95,16 +96,13 @@ def toy_vllm(folder):
     )
     config = configs.VllmConfig(model_config=model, device_config=configs.DeviceConfig("cpu"))
     budget = SimpleNamespace(encoder_compute_budget=MAX_TOKENS, encoder_cache_size=8 * MAX_TOKENS)
-    with ExitStack() as stack:
-        for owner, name, value in (
-            (parallel_state, "_TP", CurrentGroup("tp")),
-            (parallel_state, "_PP", CurrentGroup("pp")),
-            (torch.distributed, "all_gather_object", lambda parts, value, group: group.all_gather_object(parts, value)),
-            (configs.ModelConfig, "supports_multimodal_inputs", True),
-            (scheduler, "MultiModalBudget", lambda *_: budget),
-            (core, "freeze_gc_heap", lambda: None),  # or no instance would ever be collected
-        ):
-            stack.enter_context(patch.object(owner, name, value))
+    with (
+        patch.multiple(parallel_state, _TP=CurrentGroup("tp"), _PP=CurrentGroup("pp")),
+        patch.object(torch.distributed, "all_gather_object", lambda *args, group: group.all_gather_object(*args)),
+        patch.object(configs.ModelConfig, "supports_multimodal_inputs", True),
+        patch.object(scheduler, "MultiModalBudget", lambda *_: budget),
+        patch.object(core, "freeze_gc_heap", lambda: None),  # or no instance would ever be collected
+    ):
         gc.freeze()
         yield config
 
@@ -236,7 +234,7 @@ class Instance:
             outputs, ran = self.core.step_fn()
             turn = "ran" if ran else "waited"
         else:
-            self.core._notify_idle_state_callbacks()
+            self.core._notify_idle_state_callbacks()  # noqa: SLF001
         batches = list((outputs or {}).values())
         while not self.core.output_queue.empty():
             batches.append(self.core.output_queue.get()[1])

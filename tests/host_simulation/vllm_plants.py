@@ -4,41 +4,14 @@ import argparse
 import logging
 import sys
 from itertools import islice
-from unittest.mock import patch
 
 import seeds
+from seam import vllm_bugs
 from toy_model import WrongRow
 from vllm_simulation import SCRIPT, NotReused, player
 
-from kvferry.engine.hosts.vllm import salts, scheduler
-from kvferry.engine.hosts.vllm.connector import KVFerryConnector
-from kvferry.engine.hosts.vllm.scheduler import SchedulerHalf
-from kvferry.engine.hosts.vllm.worker import WorkerHalf
-
-
-def nothing(*_):
-    return None
-
-
-def salts_of_any_weights(half, tracked):
-    return half._salts.of(tracked.request, tracked.inputs)
-
-
-def leave_store(connector):
-    connector._scheduler._store = None
-
-
-PLANTS = {
-    "a window's first block is cached with rows missing": (WrongRow, SchedulerHalf, "_plan_windows", nothing),
-    "the workers keep the old weights' name": (WrongRow, WorkerHalf, "_change_weights", nothing),
-    "KV from before a change of weights is cached after it": (WrongRow, scheduler, "set_cache_salt", nothing),
-    "KV from before a change of weights is sent after it": (WrongRow, SchedulerHalf, "_salts_of", salts_of_any_weights),
-    "media are named by vLLM's counter": (WrongRow, salts, "_digest_media", lambda feature: feature.identifier),
-    "a failed load is not reported": (WrongRow, WorkerHalf, "_refuse", nothing),
-    "every request has the same salt": (WrongRow, salts.Salts, "of", lambda *_: (b"",)),
-    "nothing is loaded": (NotReused, SchedulerHalf, "match", lambda *_: 0),
-    "a pause turns the store off": (NotReused, KVFerryConnector, "reset_cache", leave_store),
-}
+PLANTS = {name: (WrongRow, plant) for name, plant in vllm_bugs.WRONG_ROWS.items()}
+PLANTS |= {name: (NotReused, plant) for name, plant in vllm_bugs.NO_REUSE.items()}
 
 
 def main():
@@ -48,8 +21,8 @@ def main():
     arguments, missed = parser.parse_args(), 0
     logging.disable()
     with player() as play:
-        for name, (error, *replacement) in PLANTS.items():
-            with patch.object(*replacement):
+        for name, (error, plant) in PLANTS.items():
+            with plant:
                 failures = seeds.failures(play, range(arguments.seeds), SCRIPT)
                 caught = list(islice((it.seed for it in failures if isinstance(it.error, error)), arguments.catches))
             missed += len(caught) < arguments.catches

@@ -2,8 +2,8 @@
 
 The engine cores, schedulers, cache managers, tensors, connectors and sockets are real, and the model is the toy one. A
 seed fails if a token attends to a wrong row, a request never ends, a block leaks, or a transfer or a store hit that
-nothing stands in the way of does not happen. A seed fixes every choice, but not when a transfer ends, so a failure may
-take several runs to come back.
+nothing stands in the way of does not happen. A seed fixes the choices of each client and operator. It does not fix at
+which step a transfer ends, since the engines have threads, so a failure may take several runs to come back.
 
 Clients and operators are generators, which yield to let the instances take steps.
 """
@@ -20,8 +20,9 @@ from functools import partial
 from pathlib import Path
 
 import seeds
+from seam.vllm_bugs import patient_lookups
 from vllm.v1.engine import FinishReason
-from vllm_draws import MAX_OUTPUT_TOKENS, Scripts, draw_model, draw_setups, has_window_group
+from vllm_draws import MAX_OUTPUT_TOKENS, Scripts, draw_model, draw_setups, has_several_dtypes, has_window_group
 from vllm_instance import CHECKPOINTS, UNVERSIONED, VERSIONED, Instance, toy_vllm
 from vllm_workers import ADAPTER_FILE, WAIT_S
 
@@ -33,9 +34,30 @@ class NotReused(AssertionError):
     """KV was computed again, although nothing stood in the way of a transfer or a store hit."""
 
 
+class Choices:
+    """Draws from the running task's own generator, so that the steps which one task waits change no other's choices."""
+
+    def __init__(self, seed):
+        self.generator = random.Random(seed)
+
+    def __getattr__(self, name):
+        return getattr(self.generator, name)
+
+    def fork(self):
+        return random.Random(self.generator.getrandbits(64))
+
+    def resume(self, task, generator):
+        """Whether the task goes on."""
+        outer, self.generator = self.generator, generator
+        try:
+            return next(task, "done") != "done"
+        finally:
+            self.generator = outer
+
+
 class Simulation:
     def __init__(self, template, folder, seed, trace):
-        self.rng = rng = random.Random(seed)
+        self.rng = rng = Choices(seed)
         self.template, self.trace = template, trace
         self.store_path, self.adapter_path = folder / "store", folder / "adapter"
         self.adapter_path.mkdir()
@@ -74,11 +96,12 @@ class Simulation:
 
     def run(self, *tasks):
         """Until the tasks are done and the instances are idle. Then no block may be in use."""
-        tasks, deadline = list(tasks), time.monotonic() + WAIT_S
+        tasks = [(task, self.rng.fork()) for task in tasks]
+        pace, deadline = self.rng.fork(), time.monotonic() + WAIT_S
         while tasks or any(instance.core.has_work() for instance in self.instances.values()):
             assert time.monotonic() < deadline, f"never ends: {self.describe()}"
-            tasks = [task for task in tasks if next(task, "done") != "done"]
-            turns = [instance.step() for instance in self.instances.values() if self.rng.random() < 0.85]
+            tasks = [task for task in tasks if self.rng.resume(*task)]
+            turns = [instance.step() for instance in self.instances.values() if pace.random() < 0.85]
             if "waited" in turns and "ran" not in turns:
                 time.sleep(0.0005)  # the engines' threads need the interpreter
         for instance in self.instances.values():
@@ -319,6 +342,7 @@ class Simulation:
             raise NotReused(f"{what} fail: {output.request_id} resumes at token {resumed_at}, not {tokens}")
         self.note(f"expected {what}")
         for name, applies in {
+            "several dtypes": has_several_dtypes(self.model),
             "window groups": has_window_group(self.model),
             "new weights": instance.weights != CHECKPOINTS[0],
             "media": script.media,
@@ -336,7 +360,7 @@ def player():
         with tempfile.TemporaryDirectory() as folder:
             return Simulation(template, Path(folder), seed, trace).play()
 
-    with tempfile.TemporaryDirectory() as folder, toy_vllm(Path(folder)) as template:
+    with tempfile.TemporaryDirectory() as folder, toy_vllm(Path(folder)) as template, patient_lookups(WAIT_S):
         yield partial(play, template)
 
 

@@ -96,12 +96,13 @@ class ToyWorker:
         return {name: self._spec(self.model.layers[index]) for name, index in self._layers.items()}
 
     def _spec(self, layer):
-        shape = {"block_size": self.setup.block_tokens, "num_kv_heads": len(self._heads), "dtype": torch.float32}
+        shape = {"block_size": self.setup.block_tokens, "num_kv_heads": len(self._heads), "dtype": layer.dtype}
+        shape["head_size"] = layer.width * 4 // layer.dtype.itemsize
         if self.model.backend.endswith("MLA"):
-            return specs.MLAAttentionSpec(**shape, head_size=layer.width, max_tp_shards=1)
+            return specs.MLAAttentionSpec(**shape, max_tp_shards=1)
         if layer.window:
-            return specs.SlidingWindowSpec(**shape, head_size=layer.width, sliding_window=layer.window)
-        return specs.FullAttentionSpec(**shape, head_size=layer.width)
+            return specs.SlidingWindowSpec(**shape, sliding_window=layer.window)
+        return specs.FullAttentionSpec(**shape)
 
     def get_supported_kv_cache_layouts(self):
         return [self.setup.layout]
@@ -118,7 +119,7 @@ class ToyWorker:
     def initialize_from_config(self, caches):
         cache = caches[self.pp.rank_in_group * self.tp.world_size + self.tp.rank_in_group]
         self.connector = KVConnectorFactory.create_connector(self.vllm_config, KVConnectorRole.WORKER, cache)
-        groups = cache.kv_cache_groups
+        groups, self._zeroes = cache.kv_cache_groups, cache.needs_kv_cache_zeroing
         kernel_tokens = [group.kv_cache_spec.block_size // self.setup.block_parts for group in groups]
         layout = self.vllm_config.cache_config.get_resolved_kv_cache_layout()
         tensors = allocate_kv_cache(cache, torch.device("cpu"), layout, kernel_tokens)
@@ -161,7 +162,8 @@ class ToyWorker:
         return True
 
     def execute_model(self, step):
-        assert not (step.has_sync_kv_loads or step.kv_cache_block_copies or step.new_block_ids_to_zero)
+        assert not (step.has_sync_kv_loads or step.kv_cache_block_copies)
+        self._zero(step.new_block_ids_to_zero or [])
         connector, metadata = self.connector, pickle.loads(pickle.dumps(step.kv_connector_metadata))
         connector.handle_preemptions(metadata)
         connector.bind_connector_metadata(metadata)
@@ -181,6 +183,18 @@ class ToyWorker:
         indexes = {name: index for index, name in enumerate(sampled)}
         return ModelRunnerOutput(list(sampled), indexes, list(sampled.values()), kv_connector_output=report)
 
+    def _zero(self, blocks):
+        parts = self.setup.block_parts
+        for view in (view for *_, views in self._views for view in views) if blocks else ():
+            view[[block * parts + part for block in blocks for part in range(parts)]] = 0
+
+    def _check_rest_of_block(self, name, layers, end):
+        """Attention reads a block's empty rows too. Bytes of another dtype could be NaN, so vLLM zeroes new blocks."""
+        for layer in layers:
+            block, row = divmod(end, layer.view.shape[1])
+            if row and layer.view[layer.table[block], row:].any():
+                raise WrongRow(f"{name} has bytes after its {end} tokens in layer {layer.layer}")
+
     def _forward(self, step):
         """A request may hit blocks that another fills in the same step, so all rows are written before any is read."""
         batch, sampled = [], {}
@@ -188,6 +202,8 @@ class ToyWorker:
             held, end = self._requests[name], start + step.num_scheduled_tokens[name]
             batch.append((held.toy, self._rows(held.tables), start))
             held.toy.write(batch[-1][1], start, end, weights=self.weights)
+            if self._zeroes:
+                self._check_rest_of_block(name, batch[-1][1], end)
             sampled[name] = [held.script.tokens[end]] if end >= held.script.prompt_tokens + output_tokens else []
         for toy, layers, start in batch:
             toy.rows_checked = 0

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 TESTS = Path(__file__).parents[1]
-EXEMPT = {"seam", "host_simulation", "vllm_host"}
+EXEMPT = {"seam"}
 
 
 def root_name(node):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from vllm_standins import ASK, Request, cache_spec, checkpoint, rank_of, spec_of, window_spec
 
+from kvferry.engine.hosts.vllm.commands import HandOver, RequestBlocks
 from kvferry.engine.hosts.vllm.salts import Salts, hashes_media
 
 HASH, COUNTER = "a" * 64, "renderer0-mm-1-image-0"
@@ -82,7 +83,11 @@ def test_an_identifier_that_names_another_image_after_a_restart_is_a_miss(start,
 
 
 def test_an_entry_under_vllms_hash_is_hit_only_where_vllm_hashes_media(start, store):
-    assert is_saved(start(store), mm_features=image(HASH))
+    older, request = start(store), Request(100)  # it saves as a release did that knew no other name
+    older.allocate(request)
+    extent = RequestBlocks(request.all_token_ids, request.blocks, salts_of(mm_features=image(HASH))[0], 96)
+    older.workers[0].run([HandOver(request.request_id, None, ("save", extent))])
+    older.wait(request)
     assert stored_tokens(start(store), mm_features=image(HASH, 1)) == 96
     assert stored_tokens(start(store, hashes_media=False), mm_features=image(HASH, 1)) == 0
 
@@ -116,6 +121,7 @@ def test_media_that_cannot_be_named_are_not_shared(start, store):
     instance, shared_memory = start(store), image("b" * 64, 1)
     shared_memory[0].data = {"address": Object(data=0), "monotonic_id": Object(data=1)}
     assert not is_saved(instance, mm_features=shared_memory)
+    assert not is_saved(instance, mm_features=image(HASH))
     assert not instance.prefill(Request(40, ASK, mm_features=image(COUNTER)))["do_remote_prefill"]
     assert is_saved(instance, mm_features=image("reused", 1))
     assert not is_saved(instance, mm_features=image("reused", 2))  # vLLM takes it for the first

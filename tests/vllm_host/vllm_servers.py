@@ -179,7 +179,7 @@ class Rig:
         caches = {
             name: str(folder / name) for name in ("NUMBA_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT")
         }
-        self.environment = inherited | ENVIRONMENT | caches | {"PYTHONPATH": str(imports)}
+        self.environment = inherited | ENVIRONMENT | caches | {"PYTHONPATH": f"{imports}:{Path(__file__).parents[1]}"}
         self.model = random_llama(folder / "model")
 
     def serve(self, stack: ExitStack, name, role=None, *flags, model=None, transfer=(), **extra):

@@ -94,6 +94,14 @@ class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._scheduler.allocated(request, blocks.get_block_ids() if num_external_tokens else (), num_external_tokens)
 
+    def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
+        """None, so that vLLM zeroes a load's blocks wherever it zeroes others.
+
+        A load writes only its tokens' rows. Where layers of several dtypes share blocks, the rest could read as NaN,
+        which attention's weight of 0 can't hide. A load's copies wait for the zeroing.
+        """
+        return ()
+
     def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> dict[Any, int]:
         source = CacheHitSource.DISK if self._scheduler.loads_from_store(request) else CacheHitSource.P2P
         return {source: num_external_tokens} if num_external_tokens else {}

@@ -147,7 +147,7 @@ def hashes_media(config: Any) -> bool:
     return bool(config.cache_config.enable_prefix_caching or media is None or media.mm_processor_cache_gb)
 
 
-def in_shared_memory(feature: Any) -> bool:
+def _in_shared_memory(feature: Any) -> bool:
     """Whether the workers get a media input's tensors, while the scheduler gets only their address."""
     return "monotonic_id" in (feature.data or ())
 
@@ -170,7 +170,7 @@ def _names_old_adapter(feature: Any, inputs: Inputs) -> bool:
 
 def _digest_media(feature: Any) -> str | None:
     """Of the tensors that the model is given, if the scheduler has them."""
-    if not feature.data or in_shared_memory(feature):
+    if not feature.data or _in_shared_memory(feature):
         return None
     digest = hashlib.sha256()
 

@@ -21,7 +21,7 @@ from kvferry.engine.hosts.vllm.commands import (
     RequestBlocks,
 )
 from kvferry.engine.hosts.vllm.handshake import Offered, Ticket, read_offered, read_ticket, write_ticket
-from kvferry.engine.hosts.vllm.salts import Inputs, Salts, in_shared_memory, set_cache_salt
+from kvferry.engine.hosts.vllm.salts import Inputs, Salts, set_cache_salt
 from kvferry.engine.hosts.vllm.settings import Settings
 from kvferry.engine.hosts.vllm.watch import WeightWatch
 from kvferry.engine.layout.spec import CacheSpec
@@ -299,7 +299,7 @@ class SchedulerHalf:
         request = tracked.request
         if self._store is None or request.status.name not in _SOUND or not (salts := self._salts_of(tracked)):
             return None
-        if any(map(in_shared_memory, request.mm_features)):  # their hashes may be of ids that a client uses again
+        if not all(tracked.inputs.media):  # only vLLM's hashes name them, which may be of ids that a client uses again
             return None
         tokens = request.all_token_ids[: self._whole_blocks(max(0, computed))]
         if not tokens or self._store.stuck:  # a save to a stuck store would keep its blocks until its deadline

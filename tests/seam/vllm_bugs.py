@@ -1,0 +1,51 @@
+"""Faults that the simulation at vLLM's level must catch, and its one other patch. It needs vLLM."""
+
+from unittest.mock import patch
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+
+from kvferry.engine.hosts.vllm import salts, scheduler
+from kvferry.engine.hosts.vllm.connector import KVFerryConnector
+from kvferry.engine.hosts.vllm.scheduler import SchedulerHalf
+from kvferry.engine.hosts.vllm.worker import WorkerHalf
+from kvferry.engine.sources import lookups
+
+
+def patient_lookups(seconds):
+    """A context in which a busy machine does not make a store look stuck."""
+    return patch.multiple(lookups, STUCK_S=seconds, LOOKUP_S=seconds)
+
+
+def _nothing(*_):
+    return None
+
+
+def _salts_of_any_weights(half, tracked):
+    return half._salts.of(tracked.request, tracked.inputs)
+
+
+def _leave_store(connector):
+    connector._scheduler._store = None
+
+
+WRONG_ROWS = {
+    "a window's first block is cached with rows missing": patch.object(SchedulerHalf, "_plan_windows", _nothing),
+    "the workers keep the old weights' name": patch.object(WorkerHalf, "_change_weights", _nothing),
+    "KV from before a change of weights is cached after it": patch.object(scheduler, "set_cache_salt", _nothing),
+    "KV from before a change of weights is sent after it": patch.object(
+        SchedulerHalf, "_salts_of", _salts_of_any_weights
+    ),
+    "media are named by vLLM's counter": patch.object(salts, "_digest_media", lambda feature: feature.identifier),
+    "a failed load is not reported": patch.object(WorkerHalf, "_refuse", _nothing),
+    "every request has the same salt": patch.object(salts.Salts, "of", lambda *_: (b"",)),
+    "the rest of a loaded block keeps another layer's bytes": patch.object(
+        KVFerryConnector, "get_loaded_kv_cache_group_ids", KVConnectorBase_V1.get_loaded_kv_cache_group_ids
+    ),
+}
+"""Contexts in which a token attends to a wrong row."""
+
+NO_REUSE = {
+    "nothing is loaded": patch.object(SchedulerHalf, "match", lambda *_: 0),
+    "a pause turns the store off": patch.object(KVFerryConnector, "reset_cache", _leave_store),
+}
+"""Contexts in which KV is computed again for no reason."""
