@@ -155,5 +155,6 @@ def _incarnation(text: str | None) -> int | None:
 
 def _with_store(key: Key, store: Store) -> ActiveTransfer:
     if not isinstance(store, Store):
-        raise TypeError(f"`to` takes a DiskStore, and `source` one or an address, not {type(store).__name__}")
+        takes = "`to` takes a DiskStore" if key.role is Role.SEND else "`source` takes a DiskStore or an address"
+        raise TypeError(f"{takes}, not {type(store).__name__}")
     return ActiveTransfer(key, store.address, store)

@@ -107,7 +107,8 @@ class KVPool:
         rows = sizing.block_rows(spec, block_tokens)
         sizer = sizing.Sizer(spec, shard, rows, num_blocks)
         if sizer.unsized and max_tokens is None and max_bytes is None and free_memory_fraction is None:
-            raise ValueError(f"size {sizer.unsized} with num_blocks, max_tokens, max_bytes or free_memory_fraction")
+            sizes = "num_blocks, max_tokens, max_bytes or free_memory_fraction"
+            raise ValueError(f"the groups {sizer.unsized} have no size; size them with {sizes}")
         free = sizing.free_bytes(device)
         tokens = _NO_LIMIT if max_tokens is None else as_limit("max_tokens", max_tokens)
         if max_bytes is not None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -22,6 +23,8 @@ from kvferry.engine.reuse.allocator import Allocator, PoolExhausted
 from kvferry.engine.reuse.keys import PrefixKeys
 from kvferry.engine.reuse.reservation import CachedRequest, Checkpoint, Releases, Reservation
 from kvferry.engine.verdict import Verdict
+
+_last_to_reserve: weakref.WeakKeyDictionary[KVPool, weakref.ref[PrefixCache]] = weakref.WeakKeyDictionary()
 
 
 class PrefixCache:
@@ -67,6 +70,7 @@ class PrefixCache:
         """
         request = CachedRequest(tokens, salt, self._grain, self.pool, self._release)
         self._follow_pool()
+        self._take_pool()
         self._reap()
         request.epoch, length = self._epoch, len(request.tokens)  # following the pool may have begun a new one
         hit, cached = self._lookup(request.keys, length - 1)
@@ -161,6 +165,20 @@ class PrefixCache:
             self._epoch = self.pool.epoch
             for blocks in self._blocks.values():
                 blocks.forget()
+
+    def _take_pool(self) -> None:
+        """Two caches of one pool hand out the same blocks, so the last one must give up all that it has in them."""
+        last = _last_to_reserve[self.pool]() if self.pool in _last_to_reserve else None
+        if last is not None and last is not self:
+            last._leave_pool()  # noqa: SLF001
+        _last_to_reserve[self.pool] = weakref.ref(self)
+
+    def _leave_pool(self) -> None:
+        self._reap()
+        if any(blocks.available < blocks.count for blocks in self._blocks.values()):
+            raise RuntimeError("another PrefixCache of this pool has extents in use; release them first, or use it")
+        for blocks in self._blocks.values():
+            blocks.forget()
 
     def _own(self, extent: Extent) -> CachedRequest:
         request = owner_of(extent) if isinstance(extent, Extent) else None

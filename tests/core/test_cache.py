@@ -18,6 +18,19 @@ def fill(cache, tokens, truth=None, salt=b""):
     return extent
 
 
+def test_a_pool_serves_one_cache_at_a_time():
+    first = PrefixCache(make_pool())
+    second = PrefixCache(first.pool)
+    fill(first, prompt(40))
+    with first.reserve(prompt(40), salt=b""), pytest.raises(RuntimeError, match="another PrefixCache"):
+        second.reserve(prompt(40, 1), salt=b"")
+    assert first.match(prompt(40), salt=b"") == 32
+    fill(second, prompt(40, 1))
+    assert first.match(prompt(40), salt=b"") == 0
+    fill(first, prompt(40))
+    assert second.match(prompt(40, 1), salt=b"") == 0
+
+
 def test_only_full_blocks_are_shared_and_the_last_tokens_block_stays_private():
     cache = PrefixCache(make_pool())
     first = fill(cache, prompt(40))

@@ -76,6 +76,18 @@ async def test_an_offer_of_an_earlier_incarnation_is_not_awaited_from_the_next(t
         assert await waiting
 
 
+async def test_a_receive_meant_for_an_earlier_incarnation_leaves_the_next_ones_offer_alone(tmp_path):
+    address = f"ipc://{tmp_path}/prefill"
+    async with Engine(make_pool(), listen=address) as first:
+        pass
+    async with open_side(listen=address) as second, open_side() as stale, open_side() as rightful:
+        [sent] = second.send("a", second.extents(prompt(40)))
+        assert (await fetch(stale, "a", address, incarnation=first.incarnation)).reason == "peer_lost"
+        assert await ferry(second, stale)  # so the sender has read whatever that engine said
+        assert await fetch(rightful, "a", address)
+        assert await sent
+
+
 async def test_all_ranks_name_one_incarnation_and_a_wrong_name_is_refused():
     async with open_side(tp=2) as prefill, open_side() as decode:
         assert await ferry(prefill, decode)

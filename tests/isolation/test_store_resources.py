@@ -7,12 +7,12 @@ import os
 import subprocess
 import sys
 import threading
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
 from oracle import Truth
 from support import SPEC, ferry, make_pool, open_side, prompt, until
+from work_meter import metered
 
 from kvferry.engine import DiskStore, Engine, Extent
 
@@ -113,22 +113,22 @@ async def test_to_cancel_pending_loads_costs_no_more_for_each_when_there_are_man
     async with open_side() as side:
         store = await filled(side, tmp_path, 16)
 
-    async def cost_s(count):
+    async def calls_each(count):
         handles = [engine.receive(next(_ids), Extent(tokens, [n], salt=b""), source=store) for n in range(count)]
         await asyncio.sleep(0.3)
         tasks = len(asyncio.all_tasks())
-        start_s = time.thread_time()
-        for handle in reversed(handles):
-            handle.cancel()
-        assert {verdict.reason for verdict in await asyncio.gather(*handles)} == {"cancelled"}
-        return (time.thread_time() - start_s) / count, tasks
+        with metered() as work:
+            for handle in reversed(handles):
+                handle.cancel()
+            assert {verdict.reason for verdict in await asyncio.gather(*handles)} == {"cancelled"}
+        return work.calls / count, tasks
 
     tokens = prompt(16)
-    async with Engine(make_pool(num_blocks=3000)) as engine:
+    async with Engine(make_pool(num_blocks=1000)) as engine:
         with hung(tmp_path):
-            (few_s, _), (many_s, tasks) = await cost_s(300), await cost_s(3000)
-    assert tasks < 2 * 3000
-    assert many_s < 3 * few_s
+            (few, _), (many, tasks) = await calls_each(100), await calls_each(1000)
+    assert tasks < 2 * 1000
+    assert many < 1.5 * few
 
 
 if __name__ == "__main__":

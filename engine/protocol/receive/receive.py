@@ -105,7 +105,8 @@ class Receive(Transfer):
         if self.state not in (State.QUEUED, State.CONNECTING):
             return
         if self._senders.replaced(sender, self.incarnation):
-            self.abort(Reason.PEER_LOST, f"sender {sender.address} has restarted since it made the offer")
+            found = f"its incarnation is {sender.incarnation:016x}, not {self.incarnation:016x}"
+            self.abort(Reason.PEER_LOST, f"sender {sender.address} has restarted, or is another engine: {found}")
         elif (mismatch := sender.mismatch) is not None:
             self._incompatible(mismatch)
         elif sender.ready and owner is not None:
@@ -321,9 +322,9 @@ class Receive(Transfer):
             tokens = 0 if anchored and outcome.tokens < self.floor else min(outcome.tokens, self.floor)
             outcome = outcome._replace(tokens=tokens)
         self._senders.leave(self.sender, self)
-        self.sender.tell(
-            Release(self.key.id, self._group.owner or self.config.incarnation, outcome._replace(meta=None))
-        )
+        if not self._senders.replaced(self.sender, self.incarnation):  # or the id may be another request's there
+            owner = self._group.owner or self.config.incarnation
+            self.sender.tell(Release(self.key.id, owner, outcome._replace(meta=None)))
         return outcome
 
     def time_out(self) -> None:

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from kvferry.engine.extent import Prompt, int_list
-from kvferry.engine.layout.checks import require_int
+from kvferry.engine.layout.checks import as_limit
 from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.layout.spec import CacheSpec
 from kvferry.engine.sources.disk import upkeep
@@ -36,8 +36,7 @@ class DiskStore(Store):
         """Create or open the folder. Raises ValueError for one of a newer format, and OSError if it can't be used."""
         _checked(spec)
         if max_bytes is not None:
-            require_int("max_bytes", max_bytes)
-            max_bytes = min(max_bytes, 1 << 62)
+            max_bytes = as_limit("max_bytes", max_bytes)
         self._max_bytes = max_bytes
         self._folder = Folder(path, max_bytes)
         self.path = self._folder.path
