@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ import numpy as np
 
 from kvferry.engine.layout.buffers import Group
 from kvferry.engine.layout.checks import as_int, int_array
-from kvferry.engine.layout.pool import Epoch, KVPool
+from kvferry.engine.layout.pool import Epoch, KVPool, next_stamp
 from kvferry.engine.layout.spec import CacheSpec
 from kvferry.engine.verdict import Verdict
 from kvferry.kernels.table import Int64s
@@ -68,6 +69,7 @@ class Extent:
     """
 
     whole_blocks = False  # for extents that were pickled without it
+    _stamp = math.inf  # an extent from another process may have been made at any time
 
     def __init__(
         self,
@@ -79,6 +81,7 @@ class Extent:
         whole_blocks: bool = False,
     ) -> None:
         Prompt((), salt)
+        self._stamp = next_stamp()
         self.whole_blocks = whole_blocks
         self.tokens = int_list("tokens", tokens)
         self.salt = salt
@@ -111,8 +114,11 @@ class Extent:
     def __repr__(self) -> str:
         return f"<Extent of {len(self.tokens)} tokens, {self.valid_tokens} valid>"
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_stamp"}
+
     def _owner(self) -> BlockOwner:
-        return BlockOwner(self, self._valid)
+        return BlockOwner(self, self._valid, self._stamp)
 
 
 def owner_of(extent: Extent) -> BlockOwner:
@@ -127,9 +133,10 @@ class BlockOwner:
     This class stands for a host's own block manager, whose word is taken. A PrefixCache has a subclass.
     """
 
-    def __init__(self, extent: Extent, valid: int | None) -> None:
+    def __init__(self, extent: Extent, valid: int | None, stamp: float = math.inf) -> None:
         self.extent = extent
         self._stated_valid = valid
+        self._stamp = stamp
 
     def snapshot(self, pool: KVPool) -> Snapshot:
         """The host may have changed the extent's fields since they were checked, so they are checked again."""
@@ -144,7 +151,8 @@ class BlockOwner:
         }
         filled = pool.skipped if extent.whole_blocks else ()
         fill_from = {name: _first_listed(tables[name], valid, pool.block_rows[name]) for name in filled}
-        return Snapshot(pool.spec, prompt, tables, valid, 0, held_from, fill_from, pool.epoch)
+        epoch = pool.epoch if self._stamp > pool.weights_stamp else Epoch(over=True)
+        return Snapshot(pool.spec, prompt, tables, valid, 0, held_from, fill_from, epoch)
 
     def offerable(self) -> int:
         """How many tokens a send may offer."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -24,6 +25,9 @@ from kvferry.transport.memory import SharedMemory
 _WHOLE = Shard()
 _NO_LIMIT = 1 << 48
 _VIEW_ALIGN_BYTES = 256
+
+next_stamp = itertools.count(1).__next__
+"""Orders the making of extents against changes of weights, within one process."""
 
 
 class PoolTooLarge(ValueError, MemoryError):
@@ -74,6 +78,7 @@ class KVPool:
         last_views = {buffer.group: views[buffer.name] for buffer in spec.buffers if buffer.name in views}
         self.skipped = {g.name: SkippedRows(last_views[g.name]) for g in self.held_groups if g.rules.slides}
         self.epoch = Epoch()
+        self.weights_stamp = 0
         self.epoch_listeners: list[Callable[[], None]] = []
         shared = memory is not None or any(
             view.is_cpu and view.untyped_storage().is_shared() for view in views.values()
@@ -187,7 +192,8 @@ class KVPool:
 
     def new_epoch(self, spec: CacheSpec | None = None) -> None:
         """Disown all KV that the pool holds or is receiving. `spec` names the weights that fill it from now on."""
-        self.spec = spec or self.spec
+        if spec is not None:
+            self.spec, self.weights_stamp = spec, next_stamp()
         self.epoch.over = True
         self.epoch = Epoch()
         for listener in list(self.epoch_listeners):

@@ -11,9 +11,9 @@ from kvferry.engine.layout.pool import KVPool
 def copy_tail(pool: KVPool, snapshot: Snapshot, last_entry: range) -> KVPool | None:
     """A pool whose blocks are the last entry's recurrent state and opaque blocks, in order.
 
-    None if the save needs no copy, as when the extent has no more tokens to compute.
+    None if the save needs no copy. A PrefixCache's extent can't grow during a save, but a host's request can.
     """
-    if not last_entry or last_entry.stop == len(snapshot.prompt):
+    if not last_entry or (snapshot.tracked and last_entry.stop == len(snapshot.prompt)):
         return None
     views, counts = {}, dict(pool.block_counts)
     for buffer in pool.shard.buffers(pool.spec):

@@ -115,6 +115,16 @@ async def test_a_change_of_weights_clears_the_cache_and_misses_in_the_store(tmp_
                 assert truth.holds(cache.pool, extent)
 
 
+async def test_a_hosts_own_extent_from_before_a_change_of_weights_is_neither_sent_nor_saved(tmp_path):
+    async with open_side() as prefill, open_side(SPEC.with_model("tiny@2")) as decode:
+        old, store = prefill.extents(TOKENS, OLD), DiskStore(tmp_path, SPEC.with_model("tiny@2"))
+        change(prefill, "tiny@2")
+        handles = [*prefill.send("a", old), *prefill.send("b", old, to=store)]
+        verdicts = await asyncio.gather(*handles, *decode.receive("a", decode.extents(TOKENS), prefill.address))
+        assert [(verdict.reason, verdict.verified_tokens) for verdict in verdicts] == [("cancelled", 0)] * 3
+        assert (await agreed(prefill.send("c", prefill.extents(TOKENS, NEW), to=store))).verified
+
+
 async def test_a_bad_name_changes_nothing():
     cache = PrefixCache(make_pool())
     async with Engine(cache.pool) as engine:

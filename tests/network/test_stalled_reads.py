@@ -85,24 +85,24 @@ def test_a_nixl_read_lands_where_it_should_and_outlives_another_reader(planes):
     old, new = receiver.reader(sender.describe()), receiver.reader(sender.describe())
     old.close()
     with pytest.raises(OSError, match="closed"):
-        old.read(0, 10, 0).result(10)
+        old.read(0, inbound[:10]).result(10)
     with pytest.raises(OSError, match="outside the sender's staging"):
-        new.read(len(outbound) - 5, 10, 0).result(10)
-    new.read(256, 1001, 512).result(10)
+        new.read(len(outbound) - 5, inbound[:10]).result(10)
+    new.read(256, inbound[512:1513]).result(10)
     assert torch.equal(inbound, expected)
 
 
 def test_a_bad_nixl_description_fails_only_its_own_reader(planes):
-    sender, receiver, _, _ = planes
+    sender, receiver, _, inbound = planes
     with pytest.raises(codec.PeerError):
         receiver.reader(b"not a description")
     staging = codec.unpack(RemoteStaging, sender.describe())
     for wrong in {"metadata": b"garbage"}, {"agent": "somebody else"}, {"address": 4096}:
         reader = receiver.reader(codec.pack(msgspec.structs.replace(staging, **wrong)))
         with pytest.raises(OSError, match="NIXL"):
-            reader.read(0, 10, 0).result(10)
+            reader.read(0, inbound[:10]).result(10)
         reader.close()
-    assert receiver.reader(sender.describe()).read(0, 10, 0).result(10) is None
+    assert receiver.reader(sender.describe()).read(0, inbound[:10]).result(10) is None
 
 
 async def test_without_nixl_the_error_gives_the_remedy(monkeypatch):
@@ -116,8 +116,9 @@ def test_a_process_that_used_nixl_exits_cleanly_without_closing_it(nixl):
     script = """if True:
         import torch
         from kvferry.transport.nixl import NixlAgent
-        one, other = (NixlAgent(*torch.ones(2, 4096, dtype=torch.uint8)) for _ in range(2))
-        one.reader(other.describe()).read(0, 4096, 0).result()
+        memory = torch.ones(2, 2, 4096, dtype=torch.uint8)
+        one, other = (NixlAgent(*own) for own in memory)
+        one.reader(other.describe()).read(0, memory[0, 1]).result()
     """
     environment = {name: value for name, value in os.environ.items() if name != "UCX_MODULES"}
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=False)

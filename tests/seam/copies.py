@@ -5,7 +5,7 @@ import dataclasses
 from kvferry.engine.copy import queue
 from kvferry.engine.copy.copier import Copier
 from kvferry.engine.planes.connections import Connections
-from kvferry.engine.protocol import context
+from kvferry.engine.protocol import context, limits
 
 
 def copy_on_the_thread(monkeypatch):
@@ -16,6 +16,7 @@ def copy_on_the_thread(monkeypatch):
 def shrink_staging(monkeypatch):
     """Staging then holds a few chunks, however small they are."""
     monkeypatch.setattr(context, "ROUTE_ROW_BYTES", 1)
+    monkeypatch.setattr(limits, "RESERVED_LINKS", 0)
 
 
 def before_copy(monkeypatch, step, hook):

@@ -100,7 +100,12 @@ class Catalog:
             tails = [end for end in tails if end > 0 and scheme.base(end) <= reached]
             self._fetch(index, chain, dict(zip(tails, scheme.keys(prompt, tails), strict=True)))
             ends = sorted(ends + tails)
-        chain.tokens = next((end for end in reversed(ends) if self._resumes(chain, end) and usable(end)), 0)
+        for end in reversed(ends):
+            if end <= limit and usable(end):
+                if (gap := self._gap(chain, end)) is None:
+                    chain.tokens = end
+                    break
+                limit = gap - 1  # the ends in between need the same rows
         return chain
 
     def exactly(self, index: Index, prompt: Prompt, tokens: int) -> Chain:
@@ -110,13 +115,14 @@ class Catalog:
         self._fetch(index, chain, dict(zip(positions, self.scheme.keys(prompt, positions), strict=True)))
         return chain
 
-    def _resumes(self, chain: Chain, tokens: int) -> bool:
-        """Given that the growing families are whole up to the last entry."""
+    def _gap(self, chain: Chain, tokens: int) -> int | None:
+        """An entry that lacks rows for resuming here, given that the growing families are whole up to the last one."""
         for family in self.scheme.families:
             needed = self.scheme.rows(family, tokens) if family.group.rules.grows else family.group.rows(tokens)
-            if not all(chain.holds(position, family, rows) for position, rows in chain.pieces(family, needed, tokens)):
-                return False
-        return True
+            for position, rows in chain.pieces(family, needed, tokens):
+                if not chain.holds(position, family, rows):
+                    return position
+        return None
 
     def _fetch(self, index: Index, chain: Chain, keys: dict[int, bytes]) -> None:
         found = index.parts(list(keys.values()))

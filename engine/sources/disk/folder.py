@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from kvferry.engine.sources.disk import format
 from kvferry.engine.sources.disk.format import File
@@ -49,16 +49,7 @@ class Folder:
     def __init__(self, path: str | os.PathLike[str], max_bytes: int | None = None) -> None:
         if not os.fspath(path):
             raise ValueError("a store needs a folder, not an empty path")
-        self.path = Path(path).expanduser().absolute()
-        self.root = self.path / f"kvferry-v{format.VERSION}"
-        self.entries = self.root / "entries"
-        self._drafts = self.root / "drafts"
-        self._index = self.root / "index.sqlite"
-        self._max_bytes = max_bytes
-        self._lock = FolderLock(self.root, partial(_changed_ns, self._index))
-        self._reads, self._writes = Stall(), Stall()  # of SQLite's own locks
-        self._unset_cap: int | None = None
-        self._uses: deque[Sequence[bytes]] = deque(maxlen=_MAX_UNCOUNTED_USES)
+        self.__setstate__({"path": Path(path).expanduser().absolute(), "_max_bytes": max_bytes})
         if self.path.exists() and not self.path.is_dir():
             raise NotADirectoryError(errno.ENOTDIR, "a store needs a folder, and this is a file", str(self.path))
         found = (re.fullmatch(r"kvferry-v([0-9]+)", child.name) for child in self.path.glob("kvferry-v*"))
@@ -70,9 +61,25 @@ class Folder:
         if self.root.exists() and self.root.stat().st_uid != os.geteuid():
             raise PermissionError(errno.EPERM, "the store belongs to another user", str(self.root))
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {"path": self.path, "_max_bytes": self.max_bytes}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The rest belongs to one process, so a pickle leaves it out. This does not touch the disk."""
+        self.path: Path = state["path"]
+        self.max_bytes: int | None = state["_max_bytes"]
+        self.root = self.path / f"kvferry-v{format.VERSION}"
+        self.entries = self.root / "entries"
+        self._drafts = self.root / "drafts"
+        self._index = self.root / "index.sqlite"
+        self._lock = FolderLock(self.root, partial(_changed_ns, self._index))
+        self._reads, self._writes = Stall(), Stall()  # of SQLite's own locks
+        self._unset_cap: int | None = None
+        self._uses: deque[Sequence[bytes]] = deque(maxlen=_MAX_UNCOUNTED_USES)
+
     def open(self) -> None:
         """Create the store, set its cap and evict down to that. If it is locked, the next change sets the cap."""
-        self._unset_cap = self._max_bytes
+        self._unset_cap = self.max_bytes
         try:
             self.trim(wait=_OPEN_WAIT)
         except OSError as error:
@@ -124,7 +131,7 @@ class Folder:
 
     def cap(self, index: Index) -> int | None:
         """The lower of the cap that this process asked for and the one that was last set."""
-        return min((cap for cap in (self._max_bytes, index.totals().max_bytes) if cap is not None), default=None)
+        return min((cap for cap in (self.max_bytes, index.totals().max_bytes) if cap is not None), default=None)
 
     def trim(
         self, max_bytes: int | None = None, progress: Callable[[int], object] = int, wait: Wait = UPKEEP_WAIT
@@ -279,7 +286,7 @@ class Folder:
             path.unlink(missing_ok=True)
         draft.touch(0o600)
         with connect(draft, 0, create=True) as index:
-            if (cap := (kept and kept.max_bytes) or self._max_bytes) is not None:
+            if (cap := (kept and kept.max_bytes) or self.max_bytes) is not None:
                 index.set_cap(cap)
             index.count("evicted", kept.evicted if kept else 0)
             index.count("damaged", kept.damaged if kept else 0)

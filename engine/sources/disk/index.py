@@ -88,7 +88,7 @@ def connect(path: Path, wait_s: float, *, create: bool = False, unlocked: bool =
             connection.execute("PRAGMA synchronous = OFF")
             if create:
                 connection.executescript(_SCHEMA)
-            yield Index(connection)
+            yield Index(connection, path)
     except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
         number = _ERRNOS.get(getattr(error, "sqlite_errorcode", 0) & 0xFF)
         if number == errno.EROFS and os.access(path, os.W_OK) and os.access(path.parent, os.W_OK):
@@ -98,16 +98,17 @@ def connect(path: Path, wait_s: float, *, create: bool = False, unlocked: bool =
 
 
 class Index:
-    def __init__(self, connection: sqlite3.Connection) -> None:
+    def __init__(self, connection: sqlite3.Connection, path: Path) -> None:
+        self._path = path
         self._run = connection.execute
         self._run_many = connection.executemany
         self.commit = connection.commit
 
     def totals(self) -> Totals:
-        """`size_bytes` includes the index itself."""
+        """`size_bytes` includes the index itself, whose file keeps spare pages if a commit was killed at its end."""
         row = _checked(self._run("SELECT * FROM totals").fetchone(), int, int, int, int, int | None)
         pages, page_bytes = (self._run(f"PRAGMA {name}").fetchone()[0] for name in ("page_count", "page_size"))
-        return Totals(row[0] + pages * page_bytes, *row[1:])
+        return Totals(row[0] + max(pages * page_bytes, self._path.stat().st_size), *row[1:])
 
     def count(self, total: str, amount: int) -> None:
         self._run(f"UPDATE totals SET {total} = {total} + ?", [amount])

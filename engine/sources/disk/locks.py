@@ -37,10 +37,6 @@ class Stall:
             self._since_s = since_s
         self._seen_s = time.monotonic()
 
-    def __reduce__(self) -> tuple[type[Stall], tuple[()]]:
-        """Its times mean nothing on another machine."""
-        return Stall, ()
-
     def clear(self) -> None:
         self._seen_s = -math.inf
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import logging
 import os
 from collections.abc import Iterable
@@ -37,10 +36,7 @@ class DiskStore(Store):
         _checked(spec)
         if max_bytes is not None:
             max_bytes = as_limit("max_bytes", max_bytes)
-        self._max_bytes = max_bytes
-        self._folder = Folder(path, max_bytes)
-        self.path = self._folder.path
-        self._take_spec(spec)
+        self.__setstate__({"_folder": Folder(path, max_bytes), "spec": spec})
         self._folder.open()
 
     def match(self, tokens: Iterable[int], *, salt: bytes) -> int:
@@ -57,9 +53,20 @@ class DiskStore(Store):
 
     def with_spec(self, spec: CacheSpec) -> DiskStore:
         """The same folder and cap for another spec, as after a change of weights. It does not touch the disk."""
-        store = copy.copy(self)
-        store._take_spec(_checked(spec))  # noqa: SLF001
+        store = object.__new__(type(self))
+        store.__setstate__({"_folder": self._folder, "spec": _checked(spec)})
         return store
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_folder": self._folder, "spec": self.spec}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Older pickles hold more, all of which follows from these two."""
+        self._folder: Folder = state["_folder"]
+        self.path, self.spec = self._folder.path, state["spec"]
+        self._scheme = Scheme(self.spec)
+        self._catalog = Catalog(self._scheme)
+        self._identity = self.path, self.spec.fingerprint, self._folder.max_bytes
 
     def __eq__(self, other: object) -> bool:
         """An engine keeps threads and staging for each store, so one that is opened again must count as the same."""
@@ -85,12 +92,6 @@ class DiskStore(Store):
 
     def sink(self, pool: KVPool) -> Sink:
         return DiskSink(self._folder, self._scheme, self._catalog, pool, self._match)
-
-    def _take_spec(self, spec: CacheSpec) -> None:
-        self.spec = spec
-        self._scheme = Scheme(spec)
-        self._catalog = Catalog(self._scheme)
-        self._identity = self.path, spec.fingerprint, self._max_bytes
 
     def _match(self, prompt: Prompt, limit: int) -> int:
         try:
