@@ -1,19 +1,22 @@
 """Faults that the simulation at vLLM's level must catch, and its one other patch. It needs vLLM."""
 
+from contextlib import contextmanager
 from unittest.mock import patch
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
-from kvferry.engine.hosts.vllm import salts, scheduler
+from kvferry.engine.hosts.vllm import adapters, salts, scheduler
 from kvferry.engine.hosts.vllm.connector import KVFerryConnector
 from kvferry.engine.hosts.vllm.scheduler import SchedulerHalf
 from kvferry.engine.hosts.vllm.worker import WorkerHalf
 from kvferry.engine.sources import lookups
 
 
+@contextmanager
 def patient_lookups(seconds):
-    """A context in which a busy machine does not make a store look stuck."""
-    return patch.multiple(lookups, STUCK_S=seconds, LOOKUP_S=seconds)
+    """A context in which a busy machine does not make a disk look stuck."""
+    with patch.multiple(lookups, STUCK_S=seconds, LOOKUP_S=seconds), patch.object(adapters, "READ_S", seconds):
+        yield
 
 
 def _nothing(*_):

@@ -184,6 +184,19 @@ def test_samples_of_one_request_wait_for_the_first(start):
     assert decode.scheduler.match(second, 32) == 0
 
 
+def test_a_failed_request_does_not_wait_for_a_late_holder_of_its_ticket(start):
+    prefill, decode = start(), start({"faults": STALE})
+    failed, late = Request(40, params := prefill.prefill(Request(40, ASK))), Request(40, params)
+    decode.admit(failed)
+    decode.wait(failed)
+    assert decode.scheduler.match(failed, 0) is None
+    decode.scheduler.added(late)
+    assert decode.scheduler.match(late, 0) is None
+    assert decode.scheduler.match(failed, 0) == 0
+    decode.scheduler.allocated(failed, (), 0)
+    assert decode.scheduler.match(late, 0) is not None
+
+
 def test_a_ticket_of_a_dead_instance_fails_without_waiting_for_the_timeout(start):
     prefill, decode = start(), start({"timeout_s": 3600}, tp=2)
     request = Request(40, prefill.prefill(Request(40, ASK)))

@@ -4,7 +4,7 @@ from types import SimpleNamespace as Object
 
 import pytest
 import torch
-from vllm_standins import ASK, Request, cache_spec, checkpoint, rank_of, spec_of, window_spec
+from vllm_standins import ASK, Request, adapter, cache_spec, checkpoint, rank_of, spec_of, until, window_spec
 
 from kvferry.engine.hosts.vllm.commands import HandOver, RequestBlocks
 from kvferry.engine.hosts.vllm.salts import Salts, hashes_media
@@ -20,17 +20,11 @@ def image(identifier, pixels=None, offset=0):
     return [Object(identifier=identifier, mm_hash=identifier, modality="image", data=data, mm_position=place)]
 
 
-def adapter(folder, content=None, name="tuned", **fields):
-    if content is not None:
-        folder.mkdir(exist_ok=True)
-        (folder / "adapter_config.json").write_text("{}")
-        (folder / "adapter_model.safetensors").write_text(content)
-    return Object(**{"lora_name": name, "lora_path": str(folder), "lora_int_id": 1, "load_inplace": False} | fields)
-
-
 def salts_of(**fields):
     salts, request = Salts(hashes_media=True), Request(8, **fields)
-    return salts.of(request, salts.read(request))
+    inputs = salts.read(request)
+    until(lambda: salts.ready(request, inputs))
+    return salts.of(request, inputs)
 
 
 def is_saved(instance, **fields):
@@ -82,14 +76,14 @@ def test_an_identifier_that_names_another_image_after_a_restart_is_a_miss(start,
     assert stored_tokens(start(store, hashes_media=hashed), mm_features=image("another name", 1)) == 96
 
 
-def test_an_entry_under_vllms_hash_is_hit_only_where_vllm_hashes_media(start, store):
+def test_an_entry_under_vllms_hash_is_not_hit_since_a_client_may_have_chosen_the_hash(start, store):
     older, request = start(store), Request(100)  # it saves as a release did that knew no other name
     older.allocate(request)
     extent = RequestBlocks(request.all_token_ids, request.blocks, salts_of(mm_features=image(HASH))[0], 96)
     older.workers[0].run([HandOver(request.request_id, None, ("save", extent))])
     older.wait(request)
-    assert stored_tokens(start(store), mm_features=image(HASH, 1)) == 96
-    assert stored_tokens(start(store, hashes_media=False), mm_features=image(HASH, 1)) == 0
+    assert older.samples["transfers", "save", "verified"] == 1
+    assert stored_tokens(older, mm_features=image(HASH, 2)) == stored_tokens(older, mm_features=image(HASH)) == 0
 
 
 @pytest.mark.parametrize(("prefix_caching", "cache_gb"), [(False, 0), (False, 4), (True, 0)])
@@ -146,6 +140,7 @@ def test_an_adapter_that_is_replaced_shares_nothing_with_the_old_one(start, stor
         instance.core.call("remove_lora", 1)
     instance.core.call("add_lora", new)
     instance.scheduler.added(later := Request(100, seed=1, lora_request=new))
+    instance.match(later)
     assert later.block_hashes != running.block_hashes
     instance.compute(running, 100)
     assert instance.finish(running) == (False, None)
@@ -159,3 +154,17 @@ def test_an_adapter_whose_files_may_not_be_what_the_workers_hold_is_not_shared(s
     instance.core.call("add_lora", adapter(tmp_path / "lora", "old"))
     assert not is_saved(instance, lora_request=adapter(tmp_path / "lora", "newer"))
     assert not is_saved(instance, lora_request=adapter(tmp_path / "missing", lora_int_id=2))
+
+
+def test_an_adapter_whose_files_change_while_a_request_runs_is_neither_saved_nor_admitted(start, store, tmp_path):
+    prefill, decode = start(store), start()
+    prefill.admit(offered := Request(100, ASK, lora_request=adapter(tmp_path / "lora", "old")))
+    adapter(tmp_path / "lora", "newer")  # which a worker may be the next to read
+    prefill.compute(offered, 100)
+    request = Request(100, prefill.finish(offered)[1], lora_request=adapter(tmp_path / "copy", "old"))
+    decode.admit(request)
+    decode.step()
+    prefill.wait(offered)
+    decode.wait(request)
+    assert decode.samples["transfers", "receive", "prompt_mismatch"] == 1
+    assert stored_tokens(start(store), lora_request=request.lora_request) == 0

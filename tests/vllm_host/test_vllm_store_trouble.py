@@ -1,4 +1,4 @@
-"""The scheduler's thread never waits for a store."""
+"""The scheduler's thread never waits for a store, or for an adapter's files."""
 
 import fcntl
 import os
@@ -9,7 +9,7 @@ import time
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from vllm_standins import Request, checkpoint
+from vllm_standins import Request, adapter, checkpoint
 
 _listeners = []
 sys.addaudithook(lambda event, arguments: [listen(event, arguments) for listen in _listeners] if _listeners else None)
@@ -90,3 +90,32 @@ def test_a_store_whose_locks_are_held_is_still_hit(start, store):
             assert instance.holds(request, 96)
     finally:
         os.close(holder)
+
+
+def test_an_adapters_files_are_not_opened_on_the_schedulers_thread(start, store, tmp_path):
+    instance, request, threads = start(store), Request(100, lora_request=adapter(tmp_path / "lora", "a")), set()
+    with on_access(str(tmp_path / "lora"), lambda: threads.add(threading.current_thread())):
+        instance.prefill(request)
+        instance.wait(request)
+    assert instance.samples["transfers", "save", "verified"] == 1
+    assert threads
+    assert threading.current_thread() not in threads
+
+
+def test_an_adapter_on_a_hung_disk_runs_unshared_and_holds_up_no_other(start, store, tmp_path):
+    instance, answers = start(store), threading.Event()
+    hung = Request(100, lora_request=adapter(tmp_path / "hung", "a"))
+    other = Request(100, lora_request=adapter(tmp_path / "other", "b", "other", lora_int_id=2))
+    with on_access(str(tmp_path / "hung"), lambda: answers.wait(30)):
+        try:
+            instance.scheduler.added(hung)
+            assert instance.scheduler.match(hung, 0) is None
+            instance.prefill(other)
+            instance.wait(other)
+            instance.allocate(hung)
+            assert instance.schedule(hung) == 0
+            instance.compute(hung, 100)
+            assert instance.finish(hung) == (False, None)
+        finally:
+            answers.set()
+    assert instance.samples["transfers", "save", "verified"] == 1

@@ -168,6 +168,29 @@ def test_a_version_names_weights_at_any_tp_size_but_never_alone():
     assert len({name_after(*history) for history in histories}) == len(histories)
 
 
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        lambda run: {"weight": torch.full((8, 16), run, dtype=torch.int8)},
+        lambda run: {"weight": torch.full((8, 16), float(run)).to(torch.float8_e4m3fn)},
+        lambda run: {"k_scale": torch.tensor(float(run))},
+        lambda run: {"bias": torch.full((3,), float(run))},
+        lambda run: {"weight": torch.empty(0)},  # a kernel holds it
+    ],
+)
+def test_two_runs_with_one_version_are_told_apart_by_any_parameter(parameters):
+    def name_in(run):
+        core, name = watched()
+        core.call("update_weights", checkpoint(1))
+        core.workers[0].model.linear = linear = torch.nn.Module()
+        for key, tensor in parameters(run).items():
+            linear.register_parameter(key, torch.nn.Parameter(tensor, requires_grad=False))
+        core.version = "1"
+        return name()
+
+    assert name_in(1) != name_in(2)
+
+
 @pytest.mark.parametrize("asleep", [False, True])
 def test_a_version_does_not_pass_to_later_weights_on_an_idle_instance(asleep):
     (core, name), one = watched(), checkpoint(1)

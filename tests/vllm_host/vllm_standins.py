@@ -44,6 +44,21 @@ class Request:
         self.block_hashes.append(hash((self.cache_salt, *self.all_token_ids)))
 
 
+def adapter(folder, content=None, name="tuned", **fields):
+    if content is not None:
+        folder.mkdir(exist_ok=True)
+        (folder / "adapter_config.json").write_text("{}")
+        (folder / "adapter_model.safetensors").write_text(content)
+    return Object(**{"lora_name": name, "lora_path": str(folder), "lora_int_id": 1, "load_inplace": False} | fields)
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
 def cache_spec(kind="FullAttentionSpec", *, num_heads=HEADS, **fields):
     known = {"block_size": BLOCK, "num_kv_heads": HEADS, "tokens_per_state": 1}
     known |= {"kv_quant_mode": Object(name="NONE"), "max_tp_shards": None, "extra_retained_tokens": 0}

@@ -5,27 +5,19 @@ from __future__ import annotations
 import hashlib
 import json
 import re
+import time
 import uuid
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from kvferry.engine.hosts.vllm.identity import folder_of
+from kvferry.engine.hosts.vllm.adapters import Adapter, Adapters
 
 _HASH = re.compile(r"[0-9a-f]{64}|[0-9a-f]{128}")
 _MAX_MEDIA = 1 << 18  # identifiers remembered, which is more than a KV cache holds media
-
-
-class Adapter(NamedTuple):
-    """A digest of a LoRA adapter's files, if it is known, and how often the adapter was replaced."""
-
-    digest: str | None
-    changes: int
 
 
 @dataclass
@@ -33,7 +25,8 @@ class Inputs:
     """What is known of one request's inputs. `media` grows if the request streams its input."""
 
     cache_salt: str | None
-    adapter: Adapter | None
+    added_s: float = field(default_factory=time.monotonic)
+    adapter: Adapter | None = None  # None until its files have been looked at
     embeddings: str | None = None
     media: list[str | None] = field(default_factory=list)
 
@@ -42,22 +35,36 @@ class Salts:
     """One instance's salts. vLLM's own keys hold only for the life of a process, so these name content instead."""
 
     def __init__(self, *, hashes_media: bool) -> None:
+        self.adapters = Adapters()
         self._hashes_media = hashes_media
         self._nonce = uuid.uuid4().hex  # so that no client's cache_salt equals one that is made here
-        self._files: dict[str, tuple[object, str]] = {}  # by path: the files' sizes and times, and their digest
-        self._loaded: dict[int, str | None] = {}  # by id: the digest of what the workers hold
-        self._adapters: dict[tuple[str, str], Adapter] = {}  # by name and path, which is what vLLM's keys hold
         self._media: OrderedDict[str, str | None] = OrderedDict()  # None for an identifier that has had two contents
         self._encoder_cache_used = False
         self._encoder_cache_stale = False
 
     def read(self, request: Any) -> Inputs:
         """Call it for every new request, because each can leave KV in vLLM's cache for the others."""
-        inputs = Inputs(request.cache_salt or None, request.lora_request and self._adapter(request.lora_request))
+        inputs = Inputs(request.cache_salt or None)
+        self._read_media(request, inputs)
+        self.ready(request, inputs)
+        return inputs
+
+    def ready(self, request: Any, inputs: Inputs) -> bool:
+        """Whether the request may run, with the hit that vLLM has just found for it. If not, ask again."""
+        if not request.lora_request or inputs.adapter:
+            return True
+        inputs.adapter = self.adapters.check(request.lora_request, inputs.added_s)
         if inputs.adapter and inputs.adapter.changes:  # or it would hit blocks of the adapter that was replaced
             set_cache_salt(request, json.dumps([inputs.cache_salt, inputs.adapter.changes, self._nonce]))
-        self._read_media(request, inputs)
-        return inputs
+            return False
+        return inputs.adapter is not None
+
+    def confirm(self, request: Any, inputs: Inputs, since_s: float) -> bool | None:
+        """Whether the adapter's files stayed the same until `since_s`, or None to be asked again."""
+        if not request.lora_request:
+            return True
+        adapter = self.adapters.check(request.lora_request, since_s)
+        return None if adapter is None else adapter == inputs.adapter
 
     def of(self, request: Any, inputs: Inputs) -> tuple[bytes, ...]:
         """The request's salts. With none, its KV can't be named and must not be shared.
@@ -66,7 +73,7 @@ class Salts:
         are equal on every machine, but they may have been made from a client's own id.
         """
         lora = request.lora_request
-        if inputs.adapter and (inputs.adapter.digest is None or inputs.adapter != self._adapter(lora)):
+        if lora and not (inputs.adapter and inputs.adapter.digest and inputs.adapter == self.adapters.known(lora)):
             return ()
         if request.prompt_embeds is not None and inputs.embeddings is None:
             inputs.embeddings = hashlib.sha256(_bytes_of(request.prompt_embeds)).hexdigest()
@@ -78,14 +85,6 @@ class Salts:
             salts.append(hashlib.sha256(json.dumps(parts).encode()).digest() if any(parts) else b"")
         return tuple(salts)
 
-    def adapter_loaded(self, lora: Any) -> None:
-        if lora.load_inplace:
-            self.adapter_removed(lora.lora_int_id)
-        self._adapter(lora)
-
-    def adapter_removed(self, lora_id: int) -> None:
-        self._loaded.pop(lora_id, None)
-
     def running(self, request: Any) -> None:
         self._encoder_cache_used |= bool(request.mm_features)
 
@@ -94,26 +93,6 @@ class Salts:
 
     def encoder_cache_cleared(self) -> None:
         self._encoder_cache_used = self._encoder_cache_stale = False
-
-    def _adapter(self, lora: Any) -> Adapter:
-        digest, key = self._digest_files(lora.lora_path), lora.lora_int_id
-        if digest not in (self._loaded.setdefault(key, digest), None):
-            self._loaded[key] = None  # a worker reads the files again whenever it has dropped the adapter
-        names, digest = (lora.lora_name, lora.lora_path), self._loaded[key]
-        known = self._adapters.setdefault(names, Adapter(digest, 0))
-        if known.digest != digest:
-            self._adapters[names] = Adapter(digest, known.changes + 1)
-        return self._adapters[names]
-
-    def _digest_files(self, path: str) -> str | None:
-        with suppress(OSError):
-            folder = folder_of(path, "adapter_config.json")
-            if files := sorted(folder.glob("adapter_*")) if folder else []:
-                stats = [(it.st_ino, it.st_size, it.st_mtime_ns, it.st_ctime_ns) for it in map(Path.stat, files)]
-                if path not in self._files or self._files[path][0] != stats:
-                    self._files[path] = stats, hashlib.sha256(b"".join(map(_digest_file, files))).hexdigest()
-                return self._files[path][1]
-        return None
 
     def _read_media(self, request: Any, inputs: Inputs) -> None:
         for feature in request.mm_features[len(inputs.media) :]:
@@ -190,11 +169,6 @@ def _digest_media(feature: Any) -> str | None:
     except TypeError:  # a value of a kind that can't be read here
         return None
     return digest.hexdigest()
-
-
-def _digest_file(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()
 
 
 def _bytes_of(tensor: torch.Tensor) -> Any:

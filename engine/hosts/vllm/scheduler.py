@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import time
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -91,15 +92,17 @@ class SchedulerHalf:
         self._requests: dict[str, Tracked] = {}
         self._claimants: dict[Ticket, Tracked] = {}
         self._failed: dict[str, bool] = {}  # queued after a failed load: whether each was offered another
+        self._ended: list[tuple[Tracked, float, HandOver]] = []  # with when each ended, until its salt is confirmed
         self._commands: list[Command] = []
 
     def has_commands(self) -> bool:
         self._release_if_paused()
-        return bool(self._commands)
+        return bool(self._commands or self._ended)
 
     def take_commands(self) -> list[Command]:
         self._follow_weights()
         self._release_if_paused()
+        self._ended = [ended for ended in self._ended if not self._hand_over(*ended)]
         commands, self._commands = self._commands, []
         return commands
 
@@ -123,12 +126,18 @@ class SchedulerHalf:
         if self._follow_weights():  # vLLM found its hit among blocks that have just been evicted
             return None
         tracked = self._requests[request.request_id]
+        if not self._salts.ready(request, tracked.inputs):
+            return None
         tracked.cached_tokens = cached_tokens
         if tracked.stage is Stage.LOADING:  # vLLM asks again only after a load that gave nothing
             self._settle(tracked)
             self._failed[request.request_id] = False
             return None  # which puts it behind the requests that hold blocks, or it could wait for theirs for ever
-        if tracked.stage is Stage.LOCAL and tracked.ticket in self._claimants:
+        if (
+            tracked.stage is Stage.LOCAL
+            and tracked.ticket in self._claimants
+            and request.request_id not in self._failed
+        ):
             return None  # with n > 1 one sample loads, and the others hit what it has cached
         tokens = self._match_offer(tracked) if tracked.stage is Stage.CLAIMED else self._match_store(tracked)
         if not (tokens and self._failed):
@@ -179,8 +188,18 @@ class SchedulerHalf:
         offer, params = self._offer(tracked, blocks, computed)
         save = self._save(tracked, blocks, computed)
         if offer or save:
-            self._commands.append(HandOver(request.request_id, offer, save))
+            self._ended.append((tracked, time.monotonic(), HandOver(request.request_id, offer, save)))
         return bool(offer or save), params
+
+    def _hand_over(self, tracked: Tracked, ended_s: float, command: HandOver) -> bool:
+        """Whether it is done. A worker may have read the adapter's files again at any time until the request ended."""
+        if (confirmed := self._salts.confirm(tracked.request, tracked.inputs, ended_s)) is None:
+            return False
+        if tracked.outdated or not confirmed:  # the ticket is out, so its holder is told that the KV does not match
+            offer = command.offer and (command.offer[0], command.offer[1]._replace(salt=_new_id().encode()))
+            command = HandOver(command.request, offer, None)
+        self._commands.append(command)
+        return True
 
     def _follow_weights(self) -> bool:
         """Whether the weights have changed. If so, no KV that was made before can reach another request any more."""
@@ -191,6 +210,8 @@ class SchedulerHalf:
         self._commands.append(ChangeWeights(name))
         pool = self._cache.block_pool
         pool.evict_blocks({block.block_id for block in pool.blocks if block.block_hash is not None})
+        for tracked, *_ in self._ended:
+            tracked.outdated = True
         for tracked in self._requests.values():
             tracked.stored_tokens = None
             self._end_lookup(tracked)
@@ -213,6 +234,11 @@ class SchedulerHalf:
     def _salts_of(self, tracked: Tracked) -> tuple[bytes, ...]:
         return () if tracked.outdated else self._salts.of(tracked.request, tracked.inputs)
 
+    def _store_salt(self, tracked: Tracked) -> bytes | None:
+        """Only content names an entry. vLLM's hash of a medium may be of an id that a client has used for another."""
+        salts = self._salts_of(tracked)
+        return salts[0] if salts and all(tracked.inputs.media) else None
+
     def _match_offer(self, tracked: Tracked) -> int:
         salts = self._salts_of(tracked)
         mine, theirs = _content_salt(salts), read_offered(_params(tracked.request)).content_salt
@@ -222,18 +248,18 @@ class SchedulerHalf:
         return max(0, self._transfer_tokens(tracked.request) - tracked.cached_tokens)
 
     def _match_store(self, tracked: Tracked) -> int | None:
-        if self._store is None or not (salts := self._salts_of(tracked)):
+        if self._store is None or (salt := self._store_salt(tracked)) is None:
             return 0
+        tracked.salt = salt
         if tracked.stored_tokens is None:
             if tracked.lookup is None:
                 tokens = tracked.request.all_token_ids[: tracked.request.num_tokens - 1]
                 if self._whole_blocks(len(tokens)) <= tracked.cached_tokens:  # the store could add nothing
                     return 0
-                tracked.lookup = self._store.start(self._spec, tokens, salts)
+                tracked.lookup = self._store.start(self._spec, tokens, [salt])
             if (found := self._store.poll(tracked.lookup)) is None:
                 return None
-            hits = zip(map(self._whole_blocks, found), tracked.lookup.salts, strict=True)
-            (tracked.stored_tokens, tracked.salt), tracked.lookup = max(hits), None
+            tracked.stored_tokens, tracked.lookup = self._whole_blocks(found[0]), None
         return max(0, tracked.stored_tokens - tracked.cached_tokens)
 
     def _end_lookup(self, tracked: Tracked) -> None:
@@ -297,14 +323,12 @@ class SchedulerHalf:
 
     def _save(self, tracked: Tracked, blocks: Sequence[list[int]], computed: int) -> tuple[str, RequestBlocks] | None:
         request = tracked.request
-        if self._store is None or request.status.name not in _SOUND or not (salts := self._salts_of(tracked)):
-            return None
-        if not all(tracked.inputs.media):  # only vLLM's hashes name them, which may be of ids that a client uses again
+        if self._store is None or request.status.name not in _SOUND or (salt := self._store_salt(tracked)) is None:
             return None
         tokens = request.all_token_ids[: self._whole_blocks(max(0, computed))]
         if not tokens or self._store.stuck:  # a save to a stuck store would keep its blocks until its deadline
             return None
-        return _new_id(), RequestBlocks(tokens, blocks, salts[0], len(tokens))  # it writes only what the store lacks
+        return _new_id(), RequestBlocks(tokens, blocks, salt, len(tokens))  # it writes only what the store lacks
 
     def _whole_blocks(self, tokens: int) -> int:
         return tokens - tokens % math.lcm(*self._block_tokens)

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from kvferry.engine.hosts.vllm.adapters import digest_adapter
 from kvferry.engine.hosts.vllm.identity import Checkpoint, checkpoint_of
 from kvferry.engine.hosts.vllm.salts import Salts
 from kvferry.engine.hosts.vllm.weights import RankDigest, WeightNames, digest_rank
@@ -83,9 +84,10 @@ class WeightWatch:
         if name == "reset_encoder_cache":
             self._salts.encoder_cache_cleared()
         elif name == "add_lora":
-            self._salts.adapter_loaded(args[0] if args else kwargs["lora_request"])
+            lora = args[0] if args else kwargs["lora_request"]  # the workers have just read the same files
+            self._salts.adapters.loaded(lora, self._call(_digest_adapter_of_worker, None, (lora.lora_path,))[0])
         elif name == "remove_lora":
-            self._salts.adapter_removed(args[0] if args else kwargs["lora_id"])
+            self._salts.adapters.removed(args[0] if args else kwargs["lora_id"])
         elif name == "reload_weights" and (args[0] if args else (kwargs or {}).get("weights_iterator")) is None:
             self._names.reloaded(self._checkpoint(), self._digests())  # now, before the files or the weights change
         return result
@@ -113,6 +115,10 @@ class WeightWatch:
     def _checkpoint(self) -> Checkpoint:
         checkpoint: Checkpoint = self._call(_checkpoint_of_worker)[0]
         return checkpoint
+
+
+def _digest_adapter_of_worker(_worker: Any, path: str) -> str | None:
+    return digest_adapter(path)
 
 
 def _checkpoint_of_worker(worker: Any) -> Checkpoint:

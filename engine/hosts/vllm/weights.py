@@ -22,18 +22,18 @@ _SHARD_BLIND_DTYPES = torch.bfloat16, torch.float16, torch.float32
 class RankDigest(NamedTuple):
     """`values` covers every value and its position, unless some are `hidden` in a kernel's own memory.
 
-    `samples` has the greatest hashed word of each unquantized parameter. The greatest over all ranks is the same
-    however the parameter is split, padded or replicated.
+    `samples` has the greatest hashed word of each parameter. The greatest over all ranks is the same however the
+    parameter is split, padded or replicated. It is None if a parameter is hidden, quantized or not of whole words.
     """
 
     values: str
-    samples: dict[str, int]
+    samples: dict[str, int] | None
     hidden: bool
 
 
 def digest_rank(worker: Any) -> RankDigest:
     """Runs in a vLLM worker. It reads the weights on their own device."""
-    values, samples, hidden = hashlib.sha256(), {}, False
+    values, samples, hidden, unsampled = hashlib.sha256(), {}, False, False
     for name, tensor in _tensors(worker):
         moves = worker.vllm_config.parallel_config.enable_eplb and ".experts." in name  # between ranks, as it runs
         emptied = name.endswith(".weight") and not tensor.numel()
@@ -42,10 +42,10 @@ def digest_rank(worker: Any) -> RankDigest:
         elif tensor.numel():
             total, greatest = _digest_words(tensor)
             values.update(f"{name} {tuple(tensor.shape)} {total}\n".encode())
-            whole_words = tensor.ndim and tensor.shape[-1] * tensor.itemsize % 8 == 0
-            if whole_words and tensor.dtype in _SHARD_BLIND_DTYPES and "scale" not in name:
-                samples[name] = greatest
-    return RankDigest(values.hexdigest(), samples, hidden)
+            samples[name] = greatest
+            whole_words = tensor.numel() == 1 or tensor.shape[-1] * tensor.itemsize % 8 == 0
+            unsampled |= not whole_words or tensor.dtype not in _SHARD_BLIND_DTYPES
+    return RankDigest(values.hexdigest(), None if hidden or unsampled else samples, hidden)
 
 
 def models_of(worker: Any) -> list[torch.nn.Module]:
@@ -84,8 +84,8 @@ class WeightNames:
     | The weights | Their name | Shared by |
     |---|---|---|
     | came from a whole checkpoint, or are those of the start | the checkpoint's | any instance |
-    | have a version | the version and the samples | any instance |
-    | have neither | the digest of all values | instances that are sharded alike |
+    | have a version, and a sample of each parameter | the version and the samples | any instance |
+    | are any others | the digest of all values | instances that are sharded alike |
 
     A version alone would not do, because the next training run counts from 1 again.
     """
@@ -122,11 +122,11 @@ class WeightNames:
         versioned = version != NO_VERSION and self._by_version.setdefault(version, values) == values
         if values in self._by_values:
             return self._by_values[values]
-        if not versioned:  # there is none, or it was left as it was for earlier weights
+        if not versioned or any(rank.samples is None for rank in ranks):
             return f"values@{values}"
         samples: dict[str, int] = {}
         for rank in ranks:
-            samples |= {name: max(word, samples.get(name, word)) for name, word in rank.samples.items()}
+            samples |= {name: max(word, samples.get(name, word)) for name, word in (rank.samples or {}).items()}
         return f"version {version!r:.64}@{self._hash(version, samples)}"
 
     def _values(self, ranks: Sequence[RankDigest]) -> str:
