@@ -76,14 +76,15 @@ def test_an_identifier_that_names_another_image_after_a_restart_is_a_miss(start,
     assert stored_tokens(start(store, hashes_media=hashed), mm_features=image("another name", 1)) == 96
 
 
-def test_an_entry_under_vllms_hash_is_not_hit_since_a_client_may_have_chosen_the_hash(start, store):
+def test_an_entry_under_vllms_hash_is_hit_only_where_vllm_hashes_media(start, store):
     older, request = start(store), Request(100)  # it saves as a release did that knew no other name
     older.allocate(request)
     extent = RequestBlocks(request.all_token_ids, request.blocks, salts_of(mm_features=image(HASH))[0], 96)
     older.workers[0].run([HandOver(request.request_id, None, ("save", extent))])
     older.wait(request)
     assert older.samples["transfers", "save", "verified"] == 1
-    assert stored_tokens(older, mm_features=image(HASH, 2)) == stored_tokens(older, mm_features=image(HASH)) == 0
+    assert stored_tokens(start(store), mm_features=image(HASH, 1)) == 96
+    assert stored_tokens(start(store, hashes_media=False), mm_features=image(HASH, 1)) == 0
 
 
 @pytest.mark.parametrize(("prefix_caching", "cache_gb"), [(False, 0), (False, 4), (True, 0)])

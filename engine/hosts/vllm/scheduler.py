@@ -234,11 +234,6 @@ class SchedulerHalf:
     def _salts_of(self, tracked: Tracked) -> tuple[bytes, ...]:
         return () if tracked.outdated else self._salts.of(tracked.request, tracked.inputs)
 
-    def _store_salt(self, tracked: Tracked) -> bytes | None:
-        """Only content names an entry. vLLM's hash of a medium may be of an id that a client has used for another."""
-        salts = self._salts_of(tracked)
-        return salts[0] if salts and all(tracked.inputs.media) else None
-
     def _match_offer(self, tracked: Tracked) -> int:
         salts = self._salts_of(tracked)
         mine, theirs = _content_salt(salts), read_offered(_params(tracked.request)).content_salt
@@ -248,18 +243,18 @@ class SchedulerHalf:
         return max(0, self._transfer_tokens(tracked.request) - tracked.cached_tokens)
 
     def _match_store(self, tracked: Tracked) -> int | None:
-        if self._store is None or (salt := self._store_salt(tracked)) is None:
+        if self._store is None or not (salts := self._salts_of(tracked)):
             return 0
-        tracked.salt = salt
         if tracked.stored_tokens is None:
             if tracked.lookup is None:
                 tokens = tracked.request.all_token_ids[: tracked.request.num_tokens - 1]
                 if self._whole_blocks(len(tokens)) <= tracked.cached_tokens:  # the store could add nothing
                     return 0
-                tracked.lookup = self._store.start(self._spec, tokens, [salt])
+                tracked.lookup = self._store.start(self._spec, tokens, salts)
             if (found := self._store.poll(tracked.lookup)) is None:
                 return None
-            tracked.stored_tokens, tracked.lookup = self._whole_blocks(found[0]), None
+            hits = zip(map(self._whole_blocks, found), tracked.lookup.salts, strict=True)
+            (tracked.stored_tokens, tracked.salt), tracked.lookup = max(hits), None
         return max(0, tracked.stored_tokens - tracked.cached_tokens)
 
     def _end_lookup(self, tracked: Tracked) -> None:
@@ -323,12 +318,14 @@ class SchedulerHalf:
 
     def _save(self, tracked: Tracked, blocks: Sequence[list[int]], computed: int) -> tuple[str, RequestBlocks] | None:
         request = tracked.request
-        if self._store is None or request.status.name not in _SOUND or (salt := self._store_salt(tracked)) is None:
+        if self._store is None or request.status.name not in _SOUND or not (salts := self._salts_of(tracked)):
+            return None
+        if not all(tracked.inputs.media):  # only vLLM's hashes name them, which may be of ids that a client uses again
             return None
         tokens = request.all_token_ids[: self._whole_blocks(max(0, computed))]
         if not tokens or self._store.stuck:  # a save to a stuck store would keep its blocks until its deadline
             return None
-        return _new_id(), RequestBlocks(tokens, blocks, salt, len(tokens))  # it writes only what the store lacks
+        return _new_id(), RequestBlocks(tokens, blocks, salts[0], len(tokens))  # it writes only what the store lacks
 
     def _whole_blocks(self, tokens: int) -> int:
         return tokens - tokens % math.lcm(*self._block_tokens)
