@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from kvferry.engine.layout.buffers import Group
-from kvferry.engine.layout.checks import as_int, int_array
+from kvferry.engine.layout.checks import as_int, int_array, int_list
 from kvferry.engine.layout.pool import Epoch, KVPool, next_stamp
 from kvferry.engine.layout.spec import CacheSpec
 from kvferry.engine.verdict import Verdict
@@ -21,16 +21,16 @@ from kvferry.kernels.table import Int64s
 HOLE = -1
 
 
-def int_list(what: str, values: Iterable[int]) -> list[int]:
-    return int_array(what, values).tolist()
+def _check_salt(salt: object) -> None:
+    if not isinstance(salt, bytes):
+        raise TypeError(f"salt must be bytes (b'' if only the tokens decide the KV), not {type(salt).__name__}")
 
 
 class Prompt:
     """A salt and tokens, and the chained hash that names each of their prefixes."""
 
     def __init__(self, tokens: Iterable[int], salt: bytes) -> None:
-        if not isinstance(salt, bytes):
-            raise TypeError(f"salt must be bytes (b'' if only the tokens decide the KV), not {type(salt).__name__}")
+        _check_salt(salt)
         self._seed = len(salt).to_bytes(8, "little") + salt
         self._tokens = array("q", tokens)
         self.salt = salt
@@ -44,7 +44,9 @@ class Prompt:
 
     def key(self, length: int) -> bytes:
         """SHA-256 of the salt's length, the salt and the first tokens. Numbers are little-endian int64."""
-        return next(self.keys([length]))
+        chain = self.chain()
+        chain.update(self._tokens[:length])
+        return chain.digest()
 
     def keys(self, lengths: Iterable[int]) -> Iterator[bytes]:
         """`key` of each of some ascending lengths, in one pass."""
@@ -80,7 +82,7 @@ class Extent:
         valid_tokens: int | None = None,
         whole_blocks: bool = False,
     ) -> None:
-        Prompt((), salt)
+        _check_salt(salt)
         self._stamp = next_stamp()
         self.whole_blocks = whole_blocks
         self.tokens = int_list("tokens", tokens)
@@ -142,7 +144,7 @@ class BlockOwner:
         """The host may have changed the extent's fields since they were checked, so they are checked again."""
         extent = self.extent
         tables = {
-            group.name: np.array(int_array("blocks", extent.table(group.name)), dtype=np.int64)
+            group.name: np.frombuffer(int_array("blocks", extent.table(group.name)), np.int64)
             for group in pool.held_groups
         }
         prompt, valid = Prompt(int_array("tokens", extent.tokens), extent.salt), extent.valid_tokens

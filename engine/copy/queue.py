@@ -11,7 +11,7 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import StrEnum, auto
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -35,7 +35,7 @@ Work: TypeAlias = Callable[[Sequence[Any]], Digests]
 """Touches a transfer's pages, after these device events."""
 
 
-class CopyState(Enum):
+class CopyState(StrEnum):
     READING = auto()
     GATED = auto()
     QUEUED = auto()
@@ -43,7 +43,7 @@ class CopyState(Enum):
     ENDED = auto()
 
 
-class CopyEvent(Enum):
+class CopyEvent(StrEnum):
     ARRIVED = auto()
     STREAM_REACHED = auto()
     BEGUN = auto()

@@ -10,7 +10,9 @@ from collections.abc import Iterable, Sized
 from contextlib import suppress
 from decimal import Decimal
 from numbers import Real
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 MAX_INT = (1 << 63) - 1
 MAX_TOKENS = 1 << 24
@@ -20,6 +22,10 @@ MAX_SECONDS = 10 * 365 * 86400.0
 """What a longer wait is cut to, since timers and frames take no infinity."""
 
 _BATCH = 1 << 16
+
+
+class _Integers(msgspec.Struct, array_like=True):
+    items: list[Annotated[int, msgspec.Meta(ge=-MAX_INT - 1, le=MAX_INT)]]
 
 
 class WrongType(TypeError, ValueError):
@@ -67,6 +73,8 @@ def as_seconds(name: str, value: object) -> float:
 
 def int_array(name: str, values: Iterable[int], most: int = MAX_TOKENS) -> array[int]:
     """A list, tuple, range, iterator, array or tensor of at most `most` integers."""
+    if (plain := _plain(values, most)) is not None:
+        return array("q", plain)
     numbers = array("q")
     try:
         if isinstance(values, str | bytes | bytearray):
@@ -76,14 +84,25 @@ def int_array(name: str, values: Iterable[int], most: int = MAX_TOKENS) -> array
         if fits := not isinstance(values, Sized) or len(values) <= most:
             rest = iter(values.tolist() if hasattr(values, "tolist") else values)
             while fits and (batch := list(itertools.islice(rest, _BATCH))):
-                plain = operator.countOf(map(type, batch), int) == len(batch)
-                numbers.fromlist(batch if plain else [_integer("each", value) for value in batch])
+                numbers.fromlist(_plain(batch, _BATCH) or [_integer("each", value) for value in batch])
                 fits = len(numbers) <= most
     except (TypeError, OverflowError) as error:
         raise WrongType(f"{name} must be a flat sequence of 64-bit integers: {error}") from None
     if not fits:
         raise ValueError(f"{name} may have at most {most:,} items")
     return numbers
+
+
+def int_list(name: str, values: Iterable[int]) -> list[int]:
+    return _plain(values, MAX_TOKENS) or int_array(name, values).tolist()
+
+
+def _plain(values: object, most: int) -> list[int] | None:
+    """A copy, if it is a list of Python's own integers that fit. That is the usual case, and the quickest to check."""
+    try:
+        return msgspec.convert((values,), _Integers).items if isinstance(values, list) and len(values) <= most else None
+    except msgspec.ValidationError:
+        return None
 
 
 def _integer(name: str, value: object) -> int:

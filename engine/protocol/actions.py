@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
+
+from msgspec import Struct
 
 from kvferry.engine.extent import Snapshot
 from kvferry.engine.layout.plan import Route
@@ -42,8 +43,7 @@ class Attach(NamedTuple):
     shard: Shard
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class Job:
+class Job(Struct, frozen=True, eq=False):
     """Work on rows of this rank's `blocks`. The driver reports each job to `Node.copied`, exactly once."""
 
     key: Key
@@ -56,24 +56,21 @@ class Job:
         return (self.rows.stop - self.rows.start) * self.route.row_bytes
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class Gather(Job):
+class Gather(Job, frozen=True):
     """Digest the rows of a chunk, and copy them to this offset in staging if there is one."""
 
     chunk: int
     offset: int | None
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class Scatter(Job):
+class Scatter(Job, frozen=True):
     """Copy the bytes that a result names into the pages, and digest what was stored."""
 
     link: int
     result: Result
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class Audit(Job):
+class Audit(Job, frozen=True):
     """Digest the rows from the pages again."""
 
 

@@ -43,6 +43,9 @@ class Outcome(NamedTuple):
     repairs: Count = 0
     meta: bytes | None = None
 
+    def with_meta(self, meta: bytes | None) -> Outcome:
+        return self if meta is self.meta else self._replace(meta=meta)
+
 
 # From a receiver to a sender. `owner` is the incarnation of the receiver's rank 0: an offer serves one group only.
 

@@ -15,9 +15,9 @@ from typing import Any
 
 import torch
 
-from kvferry.engine.extent import HOLE, Extent, int_list, owner_of
+from kvferry.engine.extent import HOLE, Extent, owner_of
 from kvferry.engine.layout.buffers import Group
-from kvferry.engine.layout.checks import MAX_TOKENS, as_int, int_array
+from kvferry.engine.layout.checks import MAX_TOKENS, as_int, int_array, int_list
 from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.reuse.allocator import Allocator, PoolExhausted
 from kvferry.engine.reuse.keys import PrefixKeys

@@ -10,7 +10,8 @@ from typing import NoReturn, Self
 
 import numpy as np
 
-from kvferry.engine.extent import BlockOwner, Extent, Prompt, Snapshot, int_list
+from kvferry.engine.extent import BlockOwner, Extent, Prompt, Snapshot
+from kvferry.engine.layout.checks import int_list
 from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.reuse.keys import PrefixKeys
 from kvferry.engine.reuse.sealed import SealedDict, SealedList

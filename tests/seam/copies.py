@@ -1,6 +1,6 @@
 """The copies between a pool's pages and staging."""
 
-import dataclasses
+import msgspec
 
 from kvferry.engine.copy import queue
 from kvferry.engine.copy.copier import Copier
@@ -48,7 +48,7 @@ def misdirect_one_write(monkeypatch, first_row, block):
     def astray(copier, job, origin, after):
         if job.rows.start != first_row or strayed:
             return scatter(copier, job, origin, after)
-        strayed.append(scatter(copier, dataclasses.replace(job, blocks=job.blocks * 0 + block), origin, after))
+        strayed.append(scatter(copier, msgspec.structs.replace(job, blocks=job.blocks * 0 + block), origin, after))
         return copier.digest(job, after)
 
     monkeypatch.setattr(Copier, "scatter", astray)

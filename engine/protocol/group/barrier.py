@@ -109,7 +109,7 @@ class Barrier:
         self.polls.pop(key, None)
         self._context.timers.cancel(("leader", key))
         # Only a rank that voted is told of a `meta`, so no late caller needs it.
-        self.decisions[key] = replace(decision, outcome=decision.outcome._replace(meta=None))
+        self.decisions[key] = replace(decision, outcome=decision.outcome.with_meta(None))
         if len(self.decisions) > limits.MAX_REMEMBERED:
             self.decisions.popitem(last=False)
         self._on_decision(decision)

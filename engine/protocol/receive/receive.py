@@ -324,7 +324,7 @@ class Receive(Transfer):
         self._senders.leave(self.sender, self)
         if not self._senders.replaced(self.sender, self.incarnation):  # or the id may be another request's there
             owner = self._group.owner or self.config.incarnation
-            self.sender.tell(Release(self.key.id, owner, outcome._replace(meta=None)))
+            self.sender.tell(Release(self.key.id, owner, outcome.with_meta(None)))
         return outcome
 
     def time_out(self) -> None:

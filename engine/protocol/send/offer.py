@@ -163,7 +163,7 @@ class Offer(Transfer):
     def adopt(self, decision: Decision) -> Outcome:
         self._close(decision.outcome)
         self.failure = decision.outcome
-        return decision.outcome._replace(meta=self.meta)
+        return decision.outcome.with_meta(self.meta)
 
     def _close(self, outcome: Outcome) -> None:
         self.context.timers.cancel(("lease", self.key))

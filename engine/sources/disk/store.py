@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from kvferry.engine.extent import Prompt, int_list
-from kvferry.engine.layout.checks import as_limit
+from kvferry.engine.extent import Prompt
+from kvferry.engine.layout.checks import as_limit, int_list
 from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.layout.spec import CacheSpec
 from kvferry.engine.sources.disk import upkeep
