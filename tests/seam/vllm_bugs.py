@@ -5,8 +5,9 @@ from unittest.mock import patch
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
-from kvferry.engine.hosts.vllm import adapters, salts, scheduler
+from kvferry.engine.hosts.vllm import scheduler
 from kvferry.engine.hosts.vllm.connector import KVFerryConnector
+from kvferry.engine.hosts.vllm.names import adapters, salts
 from kvferry.engine.hosts.vllm.scheduler import SchedulerHalf
 from kvferry.engine.hosts.vllm.worker import WorkerHalf
 from kvferry.engine.sources import lookups

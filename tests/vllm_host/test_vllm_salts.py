@@ -7,7 +7,7 @@ import torch
 from vllm_standins import ASK, Request, adapter, cache_spec, checkpoint, rank_of, spec_of, until, window_spec
 
 from kvferry.engine.hosts.vllm.commands import HandOver, RequestBlocks
-from kvferry.engine.hosts.vllm.salts import Salts, hashes_media
+from kvferry.engine.hosts.vllm.names.salts import Salts, hashes_media
 
 HASH, COUNTER = "a" * 64, "renderer0-mm-1-image-0"
 FINGERPRINTS = ["14b8b245752511cf", "b303549f2c653212", "0ea57cc3ad4e6198", "14b8b245752511cf", "5b8f34d7a00f3add"]

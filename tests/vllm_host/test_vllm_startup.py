@@ -11,7 +11,7 @@ from vllm_standins import cache_spec, rank_of, settings, spec_of, window_spec
 from kvferry.engine.hosts import vllm as package
 from kvferry.engine.hosts.vllm import layout
 from kvferry.engine.hosts.vllm.handshake import Offered, Ticket, read_ticket, write_ticket
-from kvferry.engine.hosts.vllm.identity import numerics_of, weights_of
+from kvferry.engine.hosts.vllm.names.identity import numerics_of, weights_of
 from kvferry.engine.hosts.vllm.versions import OPT_IN, require_supported
 from kvferry.transport.address import Tcp
 

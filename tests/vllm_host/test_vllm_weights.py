@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import save_file
 from vllm_standins import ASK, Core, Request, checkpoint
 
-from kvferry.engine.hosts.vllm.identity import weights_of
-from kvferry.engine.hosts.vllm.salts import Salts
-from kvferry.engine.hosts.vllm.watch import WeightWatch, calling
+from kvferry.engine.hosts.vllm.names.identity import weights_of
+from kvferry.engine.hosts.vllm.names.salts import Salts
+from kvferry.engine.hosts.vllm.names.watch import WeightWatch, calling
 
 
 @pytest.fixture

@@ -11,11 +11,11 @@ import torch
 from safetensors.torch import load_file
 
 from kvferry.engine.hosts.vllm import layout
-from kvferry.engine.hosts.vllm.identity import weights_of
-from kvferry.engine.hosts.vllm.salts import Salts
+from kvferry.engine.hosts.vllm.names.identity import weights_of
+from kvferry.engine.hosts.vllm.names.salts import Salts
+from kvferry.engine.hosts.vllm.names.watch import WeightWatch
 from kvferry.engine.hosts.vllm.scheduler import SchedulerHalf
 from kvferry.engine.hosts.vllm.settings import Settings
-from kvferry.engine.hosts.vllm.watch import WeightWatch
 from kvferry.engine.hosts.vllm.worker import WorkerHalf, WorkerRank
 
 BLOCK, BLOCKS, HEADS, WIDTH = 16, 48, 4, 8

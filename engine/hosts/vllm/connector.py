@@ -17,13 +17,13 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 from kvferry.engine.hosts.vllm import layout
 from kvferry.engine.hosts.vllm.commands import Command
-from kvferry.engine.hosts.vllm.identity import numerics_of, weights_of
+from kvferry.engine.hosts.vllm.names.identity import numerics_of, weights_of
+from kvferry.engine.hosts.vllm.names.salts import Salts, hashes_media
+from kvferry.engine.hosts.vllm.names.watch import WeightWatch, calling
+from kvferry.engine.hosts.vllm.names.weights import models_of
 from kvferry.engine.hosts.vllm.prometheus import PromMetrics, Stats
-from kvferry.engine.hosts.vllm.salts import Salts, hashes_media
 from kvferry.engine.hosts.vllm.scheduler import SchedulerHalf
 from kvferry.engine.hosts.vllm.settings import Settings
-from kvferry.engine.hosts.vllm.watch import WeightWatch, calling
-from kvferry.engine.hosts.vllm.weights import models_of
 from kvferry.engine.hosts.vllm.worker import WorkerHalf, WorkerRank
 from kvferry.engine.layout.spec import CacheSpec
 

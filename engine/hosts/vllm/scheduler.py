@@ -22,9 +22,9 @@ from kvferry.engine.hosts.vllm.commands import (
     RequestBlocks,
 )
 from kvferry.engine.hosts.vllm.handshake import Offered, Ticket, read_offered, read_ticket, write_ticket
-from kvferry.engine.hosts.vllm.salts import Inputs, Salts, set_cache_salt
+from kvferry.engine.hosts.vllm.names.salts import Inputs, Salts, set_cache_salt
+from kvferry.engine.hosts.vllm.names.watch import WeightWatch
 from kvferry.engine.hosts.vllm.settings import Settings
-from kvferry.engine.hosts.vllm.watch import WeightWatch
 from kvferry.engine.layout.spec import CacheSpec
 from kvferry.engine.sources.lookups import Lookup, StoreLookups
 from kvferry.transport.address import Tcp, parse

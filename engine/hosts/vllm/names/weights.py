@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kvferry.engine.hosts.vllm.identity import Checkpoint
+from kvferry.engine.hosts.vllm.names.identity import Checkpoint
 
 NO_VERSION = "default"
 """vLLM's weight version until someone sets one."""

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from kvferry.engine.hosts.vllm.adapters import Adapter, Adapters
+from kvferry.engine.hosts.vllm.names.adapters import Adapter, Adapters
 
 _HASH = re.compile(r"[0-9a-f]{64}|[0-9a-f]{128}")
 _MAX_MEDIA = 1 << 18  # identifiers remembered, which is more than a KV cache holds media
