@@ -28,6 +28,7 @@ class Lookup:
     spec: CacheSpec
     tokens: Sequence[int]
     salts: Sequence[bytes]
+    block_tokens: int
     start_s: float = field(default_factory=time.monotonic)
     found: list[int] | None = None
 
@@ -46,8 +47,9 @@ class StoreLookups:
         start_s = self._call_start_s
         return start_s is not None and time.monotonic() - start_s > STUCK_S
 
-    def start(self, spec: CacheSpec, tokens: Sequence[int], salts: Sequence[bytes]) -> Lookup:
-        lookup = Lookup(spec, tokens, salts)
+    def start(self, spec: CacheSpec, tokens: Sequence[int], salts: Sequence[bytes], block_tokens: int) -> Lookup:
+        """Only a prefix of whole blocks counts."""
+        lookup = Lookup(spec, tokens, salts, block_tokens)
         with self._lock:
             self._queued[lookup] = None
             if self._call_start_s is None:
@@ -71,7 +73,7 @@ class StoreLookups:
         while (lookup := self._take()) is not None:
             try:
                 store = self._open(lookup.spec)
-                lookup.found = [store.match(lookup.tokens, salt=salt) for salt in lookup.salts]
+                lookup.found = [_match_blocks(store, lookup, salt) for salt in lookup.salts]
             except Exception as error:
                 log.warning("the store matches nothing for now: %s", error, exc_info=not isinstance(error, OSError))
                 lookup.found = [0] * len(lookup.salts)
@@ -82,3 +84,11 @@ class StoreLookups:
         with self._lock:
             self._call_start_s = time.monotonic() if self._queued else None
             return self._queued.popitem(last=False)[0] if self._queued else None
+
+
+def _match_blocks(store: DiskStore, lookup: Lookup, salt: bytes) -> int:
+    """A store can't end a load just anywhere, so a match that is cut back to a block's edge must be matched again."""
+    found = store.match(lookup.tokens, salt=salt)
+    while rest := found % lookup.block_tokens:
+        found = store.match(lookup.tokens[: found - rest], salt=salt)
+    return found

@@ -40,6 +40,15 @@ def test_a_decode_instance_loads_what_it_lacks(start, sender, receiver, moved_to
     assert decode.finish(request) == (False, None)
 
 
+def test_a_loaded_prompt_of_one_token_is_not_sent_back_to_the_queue_with_its_block(start):
+    prefill, decode = start(), start()
+    request = Request(1, prefill.prefill(Request(1, ASK)))
+    assert decode.admit(request) == 1
+    decode.wait(request)
+    decode.cache.held[request.request_id] = request.blocks
+    assert decode.scheduler.match(request, 0) == 0
+
+
 def test_a_window_ends_before_the_token_that_is_computed_again(start):
     prefill, decode = start(windows=(None, 32)), start(windows=(None, 32), tp=2)
     request = Request(100, prefill.prefill(Request(100, ASK)))
@@ -262,6 +271,17 @@ def test_a_later_instance_loads_from_the_store(start, store):
     assert later.samples["bytes", "load"] == 80 * TOKEN_BYTES
     assert later.admit(Request(120, cache_salt="tenant")) == 0
     assert later.admit(Request(96)) == 80  # the last token is computed
+
+
+def test_a_store_hit_ends_on_the_edge_of_both_a_block_and_an_entry(start, store):
+    instance, request = start(store, block=12), Request(100)
+    instance.prefill(request)
+    instance.wait(request)
+    request = Request(94)
+    assert instance.admit(request) == 48
+    instance.wait(request)
+    assert instance.samples["transfers", "load", "verified"] == 1
+    assert instance.holds(request, 48)
 
 
 def test_what_is_stored_is_not_saved_again(start, store):

@@ -198,6 +198,10 @@ class CacheManager:
         self.blocks = [Object(block_id=block, block_hash=block) for block in range(1, BLOCKS)]
         self.single_type_managers = [Object(num_cached_block={}) for _ in range(groups)]
         self.block_pool = self.coordinator = self
+        self.held = {}
+
+    def get_block_ids(self, request_id):
+        return self.held.get(request_id, ([],))
 
     def evict_blocks(self, block_ids):
         self.blocks = [block for block in self.blocks if block.block_id not in block_ids]

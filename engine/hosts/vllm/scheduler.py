@@ -131,6 +131,8 @@ class SchedulerHalf:
         tracked.cached_tokens = cached_tokens
         if tracked.stage is Stage.LOADING:  # vLLM asks again only after a load that gave nothing
             self._settle(tracked)
+            if request.num_tokens == 1 and any(self._cache.get_block_ids(request.request_id)):
+                return 0  # it gave the one token, which vLLM computes again; in the queue, its block would fail a pause
             self._failed[request.request_id] = False
             return None  # which puts it behind the requests that hold blocks, or it could wait for theirs for ever
         if (
@@ -250,10 +252,10 @@ class SchedulerHalf:
                 tokens = tracked.request.all_token_ids[: tracked.request.num_tokens - 1]
                 if self._whole_blocks(len(tokens)) <= tracked.cached_tokens:  # the store could add nothing
                     return 0
-                tracked.lookup = self._store.start(self._spec, tokens, salts)
+                tracked.lookup = self._store.start(self._spec, tokens, salts, math.lcm(*self._block_tokens))
             if (found := self._store.poll(tracked.lookup)) is None:
                 return None
-            hits = zip(map(self._whole_blocks, found), tracked.lookup.salts, strict=True)
+            hits = zip(found, tracked.lookup.salts, strict=True)
             (tracked.stored_tokens, tracked.salt), tracked.lookup = max(hits), None
         return max(0, tracked.stored_tokens - tracked.cached_tokens)
 
