@@ -100,6 +100,7 @@ class Process:
                 end.number = next(self._numbers)
                 self.ends[end.number] = end
             for message in messages:
+                self.world.referee.heard(self, end, message)
                 self.node.handle(end.number, message)
 
     def lost(self, end, detail):

@@ -4,10 +4,11 @@ from sim_model import BLOCKS, MAX_TOKENS
 
 from kvferry.engine.protocol import actions as a
 from kvferry.engine.protocol import limits
-from kvferry.engine.protocol.messages import Key, Role
+from kvferry.engine.protocol.messages import Fetch, Key, Release, Role
 from kvferry.engine.verdict import Reason
 
 _SLACK_S = 0.01  # the ticks of a few timers
+_OWN_DECISION = 1 << 62  # from this number on, a rank has decided without rank 0
 
 
 class Violation(Exception):
@@ -19,6 +20,8 @@ class Referee:
         self._world = world
         self._verdicts = {}
         self._rounds = {}
+        self._fetchers = {}  # by a sender and an id: the ends of their links
+        self._unconfirmed = {}  # by a process: its key and tokens, for each cancel that it ended by itself
         self.receives = {}  # by id: each rank's call, in all of its lives
 
     def fetched(self, process, fetch):
@@ -28,6 +31,16 @@ class Referee:
             fetch.attempt > process.config.max_repairs + call.loading * MAX_TOKENS
         ):  # a store may shrink, but not forever
             raise Violation(f"no end: {process.name} is at attempt {fetch.attempt} of {fetch.id}")
+
+    def heard(self, process, end, message):
+        """Only rank 0 knows whose offer it is. On another, it is unfetched again once all its fetchers have given up."""
+        if type(message) is Fetch:
+            self._fetchers.setdefault((process, message.id), set()).add(end)
+        elif type(message) is Release and message.outcome.reason in (Reason.CANCELLED, Reason.DUPLICATE_ID):
+            (fetchers := self._fetchers.get((process, message.id), set())).discard(end)
+            call = process.calls.get(Key(Role.SEND, message.id))
+            if call is not None and process.config.rank and not any(each.open for each in fetchers):
+                call.started = None
 
     def began(self, process, job):
         """The call that a new job belongs to."""
@@ -81,15 +94,18 @@ class Referee:
                 raise Violation(f"deadline: {name} took {took_s:.3f} s")
 
     def _agree(self, call, finish, name):
-        """Only a rank whose group broke may differ, and it admits nothing."""
+        """A rank may differ only if its group broke or rank 0 left its cancel unanswered, and it admits nothing."""
         group, outcome = call.process.node.group, finish.outcome
         floor = call.snapshot.floor if call.snapshot is not None and finish.key.role is Role.RECEIVE else 0
         alone = group.broken is not None and outcome[1:3] == (group.broken.reason, group.broken.detail)
-        if alone and outcome.tokens > floor:
-            raise Violation(f"agreement: {name} has lost its group, and admits {outcome.tokens} tokens")
+        unconfirmed = finish.number >= _OWN_DECISION and outcome.reason is Reason.CANCELLED and not group.leads
+        if (alone or unconfirmed) and outcome.tokens > floor:
+            raise Violation(f"agreement: {name} has decided alone, and admits {outcome.tokens} tokens")
         if outcome.reason is Reason.RANK_LOST and group.broken is None:
             raise Violation(f"verdict: {name} has lost a rank, and its group is whole")
-        if alone and not group.leads:
+        if unconfirmed and finish.key.role is Role.RECEIVE:
+            self._unconfirmed.setdefault(call.process, []).append((finish.key, outcome.tokens))
+        if unconfirmed or (alone and not group.leads):
             return
         reason, tokens, its_floor = self._verdicts.setdefault(
             (group.owner, finish.key), (outcome.reason, outcome.tokens, floor)
@@ -125,6 +141,14 @@ class Referee:
     def all_ended(self, process):
         if left := [*process.calls, *process.rounds]:
             raise Violation(f"no end: {process.name} still waits for {left}")
+
+    def caches_agree(self, process):
+        """If the others admitted what a rank has ended by itself, that rank must know that its group is broken."""
+        group = process.node.group
+        for key, own_tokens in self._unconfirmed.get(process, ()):
+            reason, tokens, floor = self._verdicts.get((group.owner, key), (Reason.CANCELLED, 0, 0))
+            if group.broken is None and (reason is None or tokens > max(floor, own_tokens)):
+                raise Violation(f"agreement: {process.name} has cancelled {key.id}, which its group admitted")
 
     def nothing_leaked(self, process):
         node = process.node

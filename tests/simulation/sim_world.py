@@ -144,6 +144,7 @@ class World:
         for end in self.network.lossy:  # a real link that loses a frame is cut
             self.network.cut(end)
         self.drain()
+        self._judge(self.referee.caches_agree)
         self._judge(self.referee.nothing_leaked)
         if self.random() < 0.5:
             self._one_more()
