@@ -266,7 +266,7 @@ class Simulation:
         self.note("resets" if done else "resets refused", f"{instance.name}, {external=}")
 
     def damage_store(self):
-        files = sorted(self.store_path.glob("**/*.safetensors"))
+        files = sorted(self.store_path.glob("**/entries/*/*.safetensors"))  # a draft may still be empty
         for file in self.rng.sample(files, min(2, len(files))):
             self.note("files damaged", file)
             try:

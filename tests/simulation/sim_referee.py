@@ -33,7 +33,7 @@ class Referee:
             raise Violation(f"no end: {process.name} is at attempt {fetch.attempt} of {fetch.id}")
 
     def heard(self, process, end, message):
-        """Only rank 0 knows whose offer it is. On another, it is unfetched again once all its fetchers have given up."""
+        """On a rank other than 0, an offer is unfetched again once all its fetchers have given up."""
         if type(message) is Fetch:
             self._fetchers.setdefault((process, message.id), set()).add(end)
         elif type(message) is Release and message.outcome.reason in (Reason.CANCELLED, Reason.DUPLICATE_ID):
