@@ -4,7 +4,7 @@ from sim_model import BLOCKS, MAX_TOKENS
 
 from kvferry.engine.protocol import actions as a
 from kvferry.engine.protocol import limits
-from kvferry.engine.protocol.messages import Fetch, Key, Release, Role
+from kvferry.engine.protocol.messages import Broken, Fetch, Key, Release, Role
 from kvferry.engine.verdict import Reason
 
 _SLACK_S = 0.01  # the ticks of a few timers
@@ -21,6 +21,7 @@ class Referee:
         self._verdicts = {}
         self._rounds = {}
         self._fetchers = {}  # by a sender and an id: the ends of their links
+        self._breaks = {}  # by a process and a key: what rank 0 said while that call was pending
         self._unconfirmed = {}  # by a process: its key and tokens, for each cancel that it ended by itself
         self.receives = {}  # by id: each rank's call, in all of its lives
 
@@ -34,7 +35,9 @@ class Referee:
 
     def heard(self, process, end, message):
         """On a rank other than 0, an offer is unfetched again once all its fetchers have given up."""
-        if type(message) is Fetch:
+        if type(message) is Broken:
+            self._breaks |= {(process, key): message for key in process.calls}
+        elif type(message) is Fetch:
             self._fetchers.setdefault((process, message.id), set()).add(end)
         elif type(message) is Release and message.outcome.reason in (Reason.CANCELLED, Reason.DUPLICATE_ID):
             (fetchers := self._fetchers.get((process, message.id), set())).discard(end)
@@ -97,11 +100,13 @@ class Referee:
         """A rank may differ only if its group broke or rank 0 left its cancel unanswered, and it admits nothing."""
         group, outcome = call.process.node.group, finish.outcome
         floor = call.snapshot.floor if call.snapshot is not None and finish.key.role is Role.RECEIVE else 0
-        alone = group.broken is not None and outcome[1:3] == (group.broken.reason, group.broken.detail)
+        # A rank that was turned away may be whole again by the time that a slow copy lets its handle end.
+        broken = group.broken or self._breaks.get((call.process, finish.key))
+        alone = broken is not None and outcome[1:3] == (broken.reason, broken.detail)
         unconfirmed = finish.number >= _OWN_DECISION and outcome.reason is Reason.CANCELLED and not group.leads
         if (alone or unconfirmed) and outcome.tokens > floor:
             raise Violation(f"agreement: {name} has decided alone, and admits {outcome.tokens} tokens")
-        if outcome.reason is Reason.RANK_LOST and group.broken is None:
+        if outcome.reason is Reason.RANK_LOST and broken is None:
             raise Violation(f"verdict: {name} has lost a rank, and its group is whole")
         if unconfirmed and finish.key.role is Role.RECEIVE:
             self._unconfirmed.setdefault(call.process, []).append((finish.key, outcome.tokens))

@@ -10,7 +10,7 @@ from simulate import main, simulate
 
 # A seed's world shifts whenever the protocol does, so what one finds is also staged in tests/protocol.
 SEEDS = range(600)
-FOUND_BUGS = [43838]
+FOUND_BUGS = [3925, 13192, 15933, 43838, 72054]
 
 FAULTS = (
     "cancel, close, crash, cut, damaged on disk, delay, drop, duplicate, evicted from disk, failed attach, "
