@@ -28,6 +28,9 @@ MAX_LANES = 1 << 10
 MAX_BLOCKS = 1 << 16
 """Block ids on each side of one call."""
 
+CALLS_IN_FLIGHT = 3
+"""Calls that may be queued on a device at once, each with host buffers of its own."""
+
 ALIGN_BYTES = 64
 
 
@@ -139,7 +142,8 @@ class Kernels(Protocol):
     """A back end. Each call returns digests as uint64 [cells, lanes].
 
     On a device a call only queues work on the current stream: the result is valid once that work has
-    completed, and until the next call. Use one instance from one thread at a time.
+    completed, and until CALLS_IN_FLIGHT more calls have been made.
+    Use one instance from one thread at a time.
     """
 
     name: str

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+from collections import deque
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,13 +12,33 @@ import torch
 import triton
 import triton.language as tl
 
-from kvferry.kernels.table import MAX_BLOCKS, MAX_DIGESTS, MAX_LANES, Column, Digests, Pages, Rows, check
+from kvferry.kernels.table import (
+    CALLS_IN_FLIGHT,
+    MAX_BLOCKS,
+    MAX_DIGESTS,
+    MAX_LANES,
+    Column,
+    Digests,
+    Pages,
+    Rows,
+    check,
+)
 from kvferry.kernels.triton_kernel import NUMBERS, move
 from kvferry.kernels.triton_tiles import BUSY_PROGRAMS, INDEX_LIMIT, TILES, plan
 
 _CALL_WORDS = 1 + MAX_LANES + 2 * (MAX_LANES * len(Column) + MAX_BLOCKS)
 _DIGESTS_AT = len(TILES) * BUSY_PROGRAMS  # before them, each launch has room for the partial sums of split rows
 _INTERPRETER = threading.Lock()  # it keeps its state in globals
+
+
+class _HostBuffers:
+    """One call's arguments and digests, which the device copies when it gets to that call."""
+
+    def __init__(self, *, on_gpu: bool) -> None:
+        self.call = torch.zeros(_CALL_WORDS, dtype=torch.int64, device="cpu", pin_memory=on_gpu)
+        self.digests = torch.zeros(MAX_DIGESTS, dtype=torch.int64, device="cpu", pin_memory=on_gpu)
+        if on_gpu:
+            self.finished = torch.cuda.Event()  # type: ignore[no-untyped-call]
 
 
 class TritonKernels:
@@ -31,14 +52,12 @@ class TritonKernels:
         with torch.inference_mode(False):  # or calls from outside that mode could not write to them
             self._call = torch.zeros(_CALL_WORDS, dtype=torch.int64, device=device)
             self._sums = torch.zeros(_DIGESTS_AT + MAX_DIGESTS, dtype=torch.int64, device=device)
-            self._host_call = torch.zeros(_CALL_WORDS, dtype=torch.int64, device="cpu", pin_memory=self._on_gpu)
-            self._host_digests = torch.zeros(MAX_DIGESTS, dtype=torch.int64, device="cpu", pin_memory=self._on_gpu)
+            self._hosts = deque(_HostBuffers(on_gpu=self._on_gpu) for _ in range(CALLS_IN_FLIGHT))
         if self._on_gpu:
-            self._finished = torch.cuda.Event()  # type: ignore[no-untyped-call]
-            with self._turn():
+            with self._turn() as host:
                 for tile in TILES:
                     move[1, 1, 1](self._call, self._sums, *[0] * len(NUMBERS), *tile)  # no rows, so it does nothing
-            self._finished.synchronize()
+            host.finished.synchronize()
 
     def digest(self, source: Pages, rows: Rows) -> Digests:
         check(rows, source)
@@ -52,19 +71,21 @@ class TritonKernels:
         return self._run(source, target, rows, readback=readback)
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
-        """Sole use of the buffers, on their device."""
+    def _turn(self) -> Iterator[_HostBuffers]:
+        """Sole use of the device's buffers, and of the host's that have been idle longest."""
         if not self._on_gpu:
             with _INTERPRETER:
-                yield
+                yield self._hosts[0]
             return
+        host = self._hosts[0]
         with torch.cuda.device(self._call.device):
-            # Free for a caller that waited. For one that did not, it keeps queued work from reading a mix of two calls.
-            self._finished.synchronize()
+            host.finished.synchronize()  # free for a caller that has taken that call's digests
+            self._hosts[-1].finished.wait()  # on the device, in case the last call was on another stream
             try:
-                yield
+                yield host
             finally:
-                self._finished.record()
+                host.finished.record()
+                self._hosts.rotate(-1)
 
     def _run(self, source: Pages, target: Pages | None, rows: Rows, *, readback: bool) -> Digests:
         count, lane_count = rows.stop - rows.start, len(source.table.lanes)
@@ -88,9 +109,9 @@ class TritonKernels:
             passes.append((*places[-1], *places[-1], 0))
         words, digest_count = sum(map(len, parts)), rows.cells * lane_count
 
-        with self._turn():
-            np.concatenate(parts, out=self._host_call.numpy()[:words])
-            self._call[:words].copy_(self._host_call[:words], non_blocking=True)
+        with self._turn() as host:
+            np.concatenate(parts, out=host.call.numpy()[:words])
+            self._call[:words].copy_(host.call[:words], non_blocking=True)
             sums = self._sums[: _DIGESTS_AT + digest_count]
             for route in passes:
                 sums.zero_()
@@ -98,7 +119,7 @@ class TritonKernels:
                     numbers = (1 + launch.first, number * BUSY_PROGRAMS, _DIGESTS_AT, lane_count, count, cell, phase)
                     # Triton refuses NumPy's integers, which a caller's rows may hold.
                     move[launch.grid(int(count))](self._call, self._sums, *map(int, numbers + route), *launch.tile)
-            result = self._host_digests[:digest_count].copy_(sums[_DIGESTS_AT:], non_blocking=True)
+            result = host.digests[:digest_count].copy_(sums[_DIGESTS_AT:], non_blocking=True)
             digests = result.numpy().view(np.uint64).reshape(-1, lane_count)
             return digests if self._on_gpu else digests.copy()
 

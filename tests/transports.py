@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from fake_cuda import Gpu
 
 from kvferry.transport.nixl import load
 
@@ -24,3 +25,20 @@ def transport(request):
     if request.param == "nixl":
         request.getfixturevalue("nixl")
     return request.param
+
+
+@pytest.fixture(params=["cuda", "shm", "tcp", "nixl"])
+def gpu_transport(request):
+    """For two pools that are both on a GPU."""
+    if request.param == "nixl":
+        request.getfixturevalue("nixl")
+    return request.param
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """The stand-in."""
+    gpu = Gpu(monkeypatch)
+    yield gpu
+    for stream in gpu.default, *gpu.sides:
+        stream.free.set()

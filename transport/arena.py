@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect
 
 _ALIGN_BYTES = 256
-_FIRST_BYTE = 2048
+FIRST_BYTE = 2048
 """Half a page. An x86 load waits for any earlier store to the same offset of another page, and torch's tensors start
 64 bytes into one: from offset 0, a scatter into them runs at 6.7 GB/s instead of 9.6."""
 
@@ -13,7 +13,7 @@ _FIRST_BYTE = 2048
 class Arena:
     """First fit, so that a light load keeps to the same few, cache-warm bytes."""
 
-    def __init__(self, size_bytes: int, first_byte: int = _FIRST_BYTE) -> None:
+    def __init__(self, size_bytes: int, first_byte: int = FIRST_BYTE) -> None:
         self.size_bytes = size_bytes
         self.used_bytes = 0
         self._holes = [(first_byte, size_bytes)]

@@ -7,7 +7,9 @@ call, polls only while a read is in flight, and ends a read's future only when N
 from __future__ import annotations
 
 import importlib
+import importlib.util
 import os
+import re
 import secrets
 import threading
 from collections import Counter
@@ -15,6 +17,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
+from importlib import metadata
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from types import ModuleType
@@ -25,7 +28,11 @@ import torch
 from kvferry.transport import codec
 
 _PACKAGES = "nixl", "nixl_cu13", "nixl_cu12"  # the first picks among the others, by torch's CUDA version
-_PROGRESS_SLEEP_US = 1_000_000  # traffic wakes NIXL's progress thread; `nixl_agent` sets 0, which spins a core
+_LEAST_RELEASE = 1, 4  # before it, the progress thread can crash
+_RDMA_DEVICES, _RDMA_FILES = Path("/sys/class/infiniband"), Path("/dev/infiniband")
+_PROGRESS_SLEEP_US = 20_000
+"""Traffic wakes NIXL's progress thread, but it can miss that, and a read then waits this long. 0 spins a core."""
+
 _POLL_S = 50e-6, 0.05  # the pause is a share of the time since anything last happened, within these bounds
 _POLL_SHARE = 1 / 8
 
@@ -47,6 +54,20 @@ class _Flight(NamedTuple):
     spare: int | None  # the address of memory that was registered for this read alone
 
 
+def installed() -> bool:
+    return any(map(importlib.util.find_spec, _PACKAGES))
+
+
+def fabric() -> str | None:
+    """The name of an RDMA device with a port that is up. A container can list devices that it may not open."""
+    if any(os.access(path, os.R_OK | os.W_OK) for path in _RDMA_FILES.glob("uverbs*")):
+        for state in sorted(_RDMA_DEVICES.glob("*/ports/*/state")):
+            with suppress(OSError):
+                if "ACTIVE" in state.read_text():
+                    return state.parents[2].name
+    return None
+
+
 def load() -> ModuleType:
     """NIXL's bindings. Its Python wrapper has no way to let the progress thread sleep."""
     if not Path("/sys/module/efa").exists():
@@ -59,8 +80,24 @@ def load() -> ModuleType:
             if error.name not in _PACKAGES:
                 raise
         else:
+            _require_sound_release(package)
             return importlib.import_module(f"{package}._bindings")
     raise ModuleNotFoundError("transport='nixl' needs NIXL: pip install 'nixl>=1.5'", name="nixl")
+
+
+def _require_sound_release(package: str) -> None:
+    with suppress(metadata.PackageNotFoundError):  # built from source, with no record of its release
+        release = metadata.version(package)
+        if tuple(map(int, re.findall(r"\d+", release)[:2])) < _LEAST_RELEASE:
+            raise ImportError(f"the progress thread of NIXL {release} can crash: pip install 'nixl>=1.5'", name="nixl")
+
+
+def ucx_settings(*, loopback: bool, on_gpu: bool) -> dict[str, str]:
+    """The user's own UCX_ variables take precedence."""
+    settings = {"NET_DEVICES": "lo"} if loopback else {}
+    if on_gpu:  # or a read between GPUs without NVLink can fall back to TCP
+        settings["CUDA_IPC_ENABLE_GET_ZCOPY"] = "on"
+    return settings
 
 
 class NixlAgent:
@@ -148,7 +185,9 @@ class NixlAgent:
         config = nixl.nixlAgentConfig()
         config.useProgThread, config.pthrDelay = True, _PROGRESS_SLEEP_US  # without RDMA, it serves peers' reads
         self._agent = nixl.nixlAgent(self._name, config)
-        self._backend = self._agent.createBackend("UCX", {"engine_config": "NET_DEVICES=lo"} if loopback else {})
+        settings = ucx_settings(loopback=loopback, on_gpu=self._gpu is not None)
+        pairs = ",".join(f"{name}={value}" for name, value in settings.items())
+        self._backend = self._agent.createBackend("UCX", {"engine_config": pairs} if pairs else {})
         for tensor in self._tensors:
             self._register(tensor)
         return RemoteStaging(self._name, self._agent.getLocalMD(), outbound.data_ptr(), len(outbound), self._gpu)

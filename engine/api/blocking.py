@@ -9,6 +9,8 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, Self, Unpack
 
+import torch
+
 from kvferry.engine.api.engine import Engine
 from kvferry.engine.api.handle import Handle, transfer_of
 from kvferry.engine.api.loop_thread import LoopThread
@@ -54,9 +56,9 @@ class BlockingHandle:
         """Give a queued receive its extent."""
         self._thread.call(partial(self._handle.start, extent), ordered=True)
 
-    def advance(self, tokens: int, meta: Any = None) -> None:
+    def advance(self, tokens: int, meta: Any = None, *, after: torch.cuda.Event | None = None) -> None:
         """Offer the first `tokens` of a send that began with `ready`."""
-        self._thread.call(partial(self._handle.advance, tokens, meta), ordered=True)
+        self._thread.call(partial(self._handle.advance, tokens, meta, after=after), ordered=True)
 
     def __repr__(self) -> str:
         return repr(self._handle)
@@ -104,10 +106,17 @@ class BlockingEngine:
         self._engine.observe(observer)
 
     def send(
-        self, id: str, extent: Extent, *, meta: Any = None, ready: int | None = None, to: Store | None = None
+        self,
+        id: str,
+        extent: Extent,
+        *,
+        meta: Any = None,
+        ready: int | None = None,
+        to: Store | None = None,
+        after: torch.cuda.Event | None = None,
     ) -> BlockingHandle:
         """See `Engine.send`. Returns at once."""
-        send = partial(self._engine.send, id, extent, meta=meta, ready=ready, to=to)
+        send = partial(self._engine.send, id, extent, meta=meta, ready=ready, to=to, after=after)
         return self._thread.call(lambda: BlockingHandle(self._thread, send()), ordered=True)
 
     def receive(

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any, Self, Unpack
 
+import torch
+
 from kvferry.engine.api.handle import Handle, transfer_of
 from kvferry.engine.api.lifetime import Lifetime
 from kvferry.engine.api.options import Keywords, Options
@@ -88,18 +90,28 @@ class Engine:
         self._lifetime.reporter.observers.append(observer)
 
     def send(
-        self, id: str, extent: Extent, *, meta: Any = None, ready: int | None = None, to: Store | None = None
+        self,
+        id: str,
+        extent: Extent,
+        *,
+        meta: Any = None,
+        ready: int | None = None,
+        to: Store | None = None,
+        after: torch.cuda.Event | None = None,
     ) -> Handle:
         """Offer an extent to whoever receives this id, or save its valid prefix `to` a store.
 
         With `ready`, only that many tokens are offered until `handle.advance`. What has been offered must
         not change until the handle is done, but prefill may go on beyond it.
+
+        A GPU's pages are read after all that this thread's stream holds now. To wait for less, record an event once
+        the step that writes them is queued, and pass it as `after`.
         """
         transfers, packed = self._lifetime.running(), pack_meta(meta)
         if to is not None and (ready is not None or meta is not None):
             raise ValueError("a send to a store takes neither `ready` nor `meta`")
         transfer = ActiveTransfer(_key(Role.SEND, id)) if to is None else _with_store(_key(Role.SEND, id), to)
-        transfers.send(transfer, owner_of(extent), ready, packed)
+        transfers.send(transfer, owner_of(extent), ready, packed, after)
         return Handle(self._lifetime, transfer)
 
     def receive(self, id: str, extent: Extent | None, *, source: str | Store, incarnation: str | None = None) -> Handle:

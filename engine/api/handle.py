@@ -7,6 +7,8 @@ from collections.abc import Generator
 from contextlib import suppress
 from typing import Any
 
+import torch
+
 from kvferry.engine.api.lifetime import Lifetime
 from kvferry.engine.driver.active import ActiveTransfer
 from kvferry.engine.driver.meta import pack_meta
@@ -54,13 +56,16 @@ class Handle:
             owner.untouched(transfer.verdict)
             transfer.started = True
 
-    def advance(self, tokens: int, meta: Any = None) -> None:
-        """Offer the first `tokens` of a send that began with `ready`. A `meta` replaces the one given before."""
+    def advance(self, tokens: int, meta: Any = None, *, after: torch.cuda.Event | None = None) -> None:
+        """Offer the first `tokens` of a send that began with `ready`. A `meta` replaces the one given before.
+
+        `after` is as for `Engine.send`.
+        """
         if self._transfer.key.role is not Role.SEND or self._transfer.store is not None:
             raise ValueError("only a send to another engine can advance")
         tokens, packed = as_int("tokens", tokens), pack_meta(meta)
         if not self.done() and not self._lifetime.closed:  # or else its verdict says why
-            self._lifetime.running().advance(self._transfer, tokens, packed)
+            self._lifetime.running().advance(self._transfer, tokens, packed, after)
 
     def __await__(self) -> Generator[Any, None, Verdict]:
         return self._wait().__await__()

@@ -14,7 +14,7 @@ from kvferry.transport.address import Address, Tcp, parse, private_ipc
 from kvferry.transport.faults import FaultPlan
 from kvferry.transport.security import check_secret, require_guard
 
-Transport = Literal["auto", "shm", "tcp", "nixl"]
+Transport = Literal["auto", "auto+nixl", "cuda", "shm", "tcp", "nixl"]
 KernelChoice = Literal["auto", "cpu", "triton"]
 
 _MAX_CHUNK_BYTES = 1 << 42  # staging for larger chunks would not fit in a process's address space
@@ -122,7 +122,7 @@ class Options:
         control = named.resolve()
         require_guard(control, named, guarded=self.guarded)
         public = Tcp(near or socket.gethostname(), 0) if control.wildcard else named
-        data = Tcp(control.host, self.data_port) if self.transport in ("auto", "tcp") else None
+        data = Tcp(control.host, self.data_port) if self.transport in ("auto", "auto+nixl", "tcp") else None
         return Locations(control, data, self._advertised() or public)
 
     def _advertised(self) -> Address | None:

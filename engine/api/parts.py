@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from kvferry.engine.api.options import Locations, Options
 from kvferry.engine.copy import device as devices
-from kvferry.engine.copy.copier import Copier
+from kvferry.engine.copy.copier import SAMPLE_BYTES, Copier
 from kvferry.engine.copy.device import Device
 from kvferry.engine.copy.gate import StreamGate
 from kvferry.engine.copy.memory import Region
 from kvferry.engine.copy.queue import CopyQueue
+from kvferry.engine.copy.waiter import DeviceWaiter
 from kvferry.engine.driver.driver import Driver
 from kvferry.engine.driver.inbox import Inbox
 from kvferry.engine.driver.transfers import Transfers
 from kvferry.engine.layout.pool import KVPool
-from kvferry.engine.planes.connections import PLANES, Connections
+from kvferry.engine.planes import choice, staging
+from kvferry.engine.planes.connections import Connections
+from kvferry.engine.planes.cuda import CudaPlane
 from kvferry.engine.planes.faults import FaultyConnection, FaultyEvents
 from kvferry.engine.planes.inbound import InboundStaging
 from kvferry.engine.planes.plane import PlaneSetup
@@ -31,12 +34,12 @@ from kvferry.engine.protocol.node import Node
 from kvferry.engine.sources.server import StoreServer
 from kvferry.engine.telemetry.reporting import Reporter
 from kvferry.kernels import select
+from kvferry.kernels.table import Digests
 from kvferry.transport.address import Listener, Tcp
 from kvferry.transport.channel import ControlSockets
 from kvferry.transport.security import Keys
 from kvferry.transport.threads import in_thread
 
-_WARM_POOL_BYTES = 64 << 20  # a smaller pool's chunks are too few for page faults to matter
 _COUNTERS = "bytes_sent", "bytes_received", "bytes_saved", "repairs", "frames_dropped", "frames_late", "files_damaged"
 
 
@@ -50,14 +53,14 @@ class Parts:
     node: Node
     sockets: ControlSockets[Message]
     connections: Connections
-    inbound: InboundStaging
+    inbound: list[InboundStaging]
     faults: FaultyEvents | None
     transfers: Transfers
 
     def stats(self) -> dict[str, Any]:
         """Safe from any thread: whatever the loop may change is copied in one step before it is walked."""
         senders, connections = self.node.senders.by_link.copy(), self.connections.by_link.copy()
-        arenas = self.node.server.chunks.staging, self.inbound.arena
+        arenas = *self.node.server.chunks.staging.values(), *(each.arena for each in self.inbound)
         counters = dict.fromkeys(_COUNTERS, 0) | dict(self.node.context.counters)
         counters["frames_dropped"] += self.sockets.frames_dropped
         return counters | {
@@ -79,7 +82,19 @@ async def build(
     where = await in_thread(options.locate)
     listener = Listener(where.control)
     stack.callback(listener.close)
-    node = Node(_config(pool, options, where, listener))
+    config = _config(pool, options, where, listener)
+    kernels = await in_thread(partial(select.load, options.kernels, pool.device))
+    device = devices.open_device(pool.device, config.slot_bytes)
+    stack.push_async_callback(in_thread, device.close)
+    inline = kernels.name == "cpu" and device.is_host
+    # Through staging, both sides' copies already run at once, and a second thread each measured 10% slower.
+    direct = stack.enter_context(select.paired()) if inline else kernels
+    copier = Copier(pool, kernels, direct, device, readback=options.readback)
+    planes, outbound, regions = await in_thread(partial(_staging, pool, device, options, config))
+    sample = await in_thread(partial(_write_sample, copier, outbound.values()))
+
+    device_chunk_bytes = config.device_chunk_bytes if CudaPlane in planes else 0
+    node = Node(replace(config, staging_areas=frozenset(outbound), device_chunk_bytes=device_chunk_bytes))
     inbox = Inbox(node)
     stack.callback(inbox.events.clear)
     faults = (
@@ -87,17 +102,7 @@ async def build(
         if options.faults is None
         else FaultyEvents(inbox, options.faults, partial(inbox.report, node.context.send))
     )
-
-    kernels = await in_thread(partial(select.load, options.kernels, pool.device))
-    device = devices.open_device(pool.device, node.context.config.slot_bytes)
-    stack.callback(device.close)
-    inline = kernels.name == "cpu" and device.is_host
-    # Through staging, both sides' copies already run at once, and a second thread each measured 10% slower.
-    direct = stack.enter_context(select.paired()) if inline else kernels
-    copier = Copier(pool, kernels, direct, device, readback=options.readback)
-
-    outbound, region = await in_thread(partial(_staging, pool, device, options.transport, node.context.config))
-    inbound = InboundStaging(region, options.timeout_s, partial(inbox.call, node.link_lost))
+    inbound = {area: InboundStaging(region, options.timeout_s) for area, region in regions.items()}
     setup = PlaneSetup(
         pool=pool,
         device=device,
@@ -106,21 +111,27 @@ async def build(
         control=listener.address,
         data=where.data,
         guarded=options.guarded,
+        lost=partial(inbox.call, node.link_lost),
     )
     wrap = None if faults is None else partial(FaultyConnection, faults, copier)
-    connections = Connections(options.transport, [plane(setup) for plane in PLANES[options.transport]], wrap)
-    node.server.access = await connections.serve(stack)
+    connections = Connections(options.transport, [plane(setup) for plane in planes], wrap)
+    node.server.access = await connections.serve(sample, stack)
     keys = None if options.secret is None else await in_thread(partial(Keys, options.secret))
     sockets = ControlSockets(CODEC, faults or inbox, listener, keys)
     stack.push_async_callback(sockets.close)
 
-    gate = StreamGate(device)
-    copies = CopyQueue(copier, gate, outbound, connections.read, partial(inbox.call, node.copied), inline=inline)
-    stack.push_async_callback(inbound.close)
+    waiter = DeviceWaiter(threads=0 if device.is_host else 2)  # for the caller's stream, and for the copies'
+    stack.callback(waiter.close)
+    gate = StreamGate(device, waiter)
+    copied = partial(inbox.call, node.copied)
+    copies = CopyQueue(copier, gate, waiter, outbound, connections.read, copied, inline=inline)
+    for each in inbound.values():
+        stack.push_async_callback(each.close)
     stack.callback(connections.close)
     stack.push_async_callback(copies.close)
     stack.callback(gate.close)
-    stores = StoreServer(node, pool, copier, copies, connections, faults or inbox, partial(inbox.call, node.saved))
+    saved = partial(inbox.call, node.saved)
+    stores = StoreServer(node, pool, device, copier, copies, connections, faults or inbox, saved)
     transfers = Transfers(pool, node, inbox, gate, stores, reporter)
     driver = Driver(node, inbox, sockets, connections, copies, stores, transfers, on_crash)
     stack.push_async_callback(driver.stop)
@@ -133,7 +144,7 @@ async def build(
         node=node,
         sockets=sockets,
         connections=connections,
-        inbound=inbound,
+        inbound=list(inbound.values()),
         faults=faults,
         transfers=transfers,
     )
@@ -158,14 +169,17 @@ def _config(pool: KVPool, options: Options, where: Locations, listener: Listener
         max_repairs=options.max_repairs,
         chunk_bytes=options.chunk_bytes or limits.CHUNK_BYTES,
         direct_chunk_bytes=options.chunk_bytes or limits.DIRECT_CHUNK_BYTES,
+        device_chunk_bytes=options.chunk_bytes
+        or min(limits.DEVICE_CHUNK_BYTES, pool.nbytes // limits.DEVICE_STAGING_CHUNKS),
     )
 
 
-def _staging(pool: KVPool, device: Device, transport: str, config: Config) -> tuple[Region, Region]:
-    """Outbound and inbound. One link's window of each is backed now, if the first plane will use it."""
-    plane, size_bytes = PLANES[transport][0], config.staging_bytes
-    warm_bytes = round(limits.WINDOW_CHUNKS + 0.5) * config.slot_bytes if pool.nbytes >= _WARM_POOL_BYTES else 0
-    outbound = plane.allocate(
-        device, size_bytes + config.reserve_bytes, "out", 0 if plane.maps_pools and pool.memory else warm_bytes
-    )
-    return outbound, plane.allocate(device, size_bytes, "in", 0 if plane.maps_pools else warm_bytes)
+def _staging(pool: KVPool, device: Device, options: Options, config: Config) -> staging.Staging:
+    planes = choice.choose(options.transport, device, has_secret=options.secret is not None, insecure=options.insecure)
+    return staging.allocate(planes, options.transport, pool, device, config)
+
+
+def _write_sample(copier: Copier, outbound: Iterable[Region]) -> Digests:
+    sample = secrets.token_bytes(SAMPLE_BYTES)
+    digests, *_ = [copier.write_sample(sample, region).result() for region in outbound]
+    return digests

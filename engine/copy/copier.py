@@ -2,24 +2,53 @@
 
 from __future__ import annotations
 
+import threading
+from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import torch
 
-from kvferry.engine.copy.device import Device
+from kvferry.engine.copy.device import Device, Mark
 from kvferry.engine.copy.memory import Bytes, Mapped, Origin, Region, Staged
 from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.protocol.actions import Job, Scatter
-from kvferry.kernels.table import ALIGN_BYTES, Digests, Kernels, Pages
+from kvferry.kernels.table import ALIGN_BYTES, CALLS_IN_FLIGHT, Digests, Kernels, Pages, Rows, Table
+from kvferry.transport.arena import FIRST_BYTE
+
+SAMPLE_BYTES = FIRST_BYTE
+"""Outbound staging begins with this many random bytes, by which a receiver proves its path. No chunk lies there."""
+
+_SAMPLE_ROWS = Rows(0, SAMPLE_BYTES // 256, 1)
+_SAMPLE_LANE = Table(
+    np.array([[0, 0, 0, 0, 1, 1, 256, 1, 0]]), block_rows=1, block_count=1, bounds=(0, 256), owner=None
+)
+
+
+class PendingDigests:
+    """The result of a copy that a device may still be doing. Any thread may ask for it."""
+
+    def __init__(self, digests: Digests, wait: Callable[[], None] | None) -> None:
+        self._digests, self._wait = digests, wait
+        self._lock = threading.Lock()
+
+    @property
+    def ready(self) -> bool:
+        return self._wait is None
+
+    def result(self) -> Digests:
+        """Blocks until the copy has completed. The digests are the caller's own."""
+        with self._lock:
+            if self._wait is not None:
+                self._wait()
+                self._digests, self._wait = self._digests.copy(), None
+        return self._digests
 
 
 class Copier:
-    """Each call blocks until its work has completed on the device, and returns digests that are the caller's own.
-
-    The work follows the device events in `after`.
-    """
+    """Each call queues its work behind the marks in `after`. It blocks only while the device has its fill of calls."""
 
     def __init__(self, pool: KVPool, kernels: Kernels, direct: Kernels, device: Device, *, readback: bool) -> None:
         """`direct` is for the work that needs no staging."""
@@ -27,55 +56,90 @@ class Copier:
         self._kernels, self._direct = kernels, direct
         self._device = device
         self._readback = readback
+        self._in_flight: deque[PendingDigests] = deque()
 
-    def digest(self, job: Job, after: Sequence[Any]) -> Digests:
+    def digest(self, job: Job, after: Sequence[Mark]) -> PendingDigests:
         return self._run(after, lambda: self._direct.digest(_pages(job, self._pool), job.rows))
 
-    def gather(self, job: Job, target: Staged, after: Sequence[Any], pool: Mapped | None = None) -> Digests:
+    def gather(self, job: Job, target: Staged, after: Sequence[Mark], pool: Mapped | None = None) -> PendingDigests:
         """The job's blocks are those of `pool`, if it is given."""
+        return self._run(after, partial(self._gather, job, _pages(job, pool or self._pool), target))
 
-        def work() -> Digests:
-            near = self._near(target)
-            digests = self._kernels.gather(_pages(job, pool or self._pool), self._staged(job, near), job.rows)
-            if near is not target:
-                target.span(job.size_bytes).copy_(near.span(job.size_bytes), non_blocking=True)
-            return digests
-
-        return self._run(after, work)
-
-    def scatter(self, job: Scatter, origin: Origin, after: Sequence[Any]) -> Digests:
+    def scatter(self, job: Scatter, origin: Origin, after: Sequence[Mark]) -> PendingDigests:
         def work() -> Digests:
             target = _pages(job, self._pool)
             if isinstance(origin, Mapped):
                 return self._direct.scatter(_senders_pages(job, origin), target, job.rows, readback=self._readback)
-            near = self._near(origin)
-            source = self._staged(job, near)
-            if near is not origin:
-                near.span(job.size_bytes).copy_(origin.span(job.size_bytes), non_blocking=True)
+            source = self._dense(target.table, job.rows, self._bring_near(origin, job.size_bytes))
             return self._kernels.scatter(source, target, job.rows, readback=self._readback)
 
         return self._run(after, work)
 
     def read(self, job: Scatter, origin: Origin) -> Bytes:
-        """A chunk's bytes, as they would cross a wire."""
-        if isinstance(origin, Staged):
-            return origin.span(job.size_bytes).cpu().numpy()
+        """A chunk's bytes, as they would cross a wire. It blocks."""
+        if isinstance(origin, Mapped):
+            source = _senders_pages(job, origin)
+        elif origin.region.on_device:
+            source = self._dense(self._pool.table(job.route), job.rows, origin)
+        else:
+            return origin.span(job.size_bytes).numpy()
         copy = Region(torch.empty(job.size_bytes, dtype=torch.uint8))
-        self._kernels.gather(_senders_pages(job, origin), self._staged(job, Staged(copy, 0)), job.rows)
+        self._run((), partial(self._gather, job, source, Staged(copy, 0))).result()
         return copy.tensor.numpy()
 
-    def _run(self, after: Sequence[Any], work: Callable[[], Digests]) -> Digests:
+    def write_sample(self, sample: bytes, staging: Region) -> PendingDigests:
+        def work() -> Digests:
+            staged = Staged(staging, 0)
+            staged.span(SAMPLE_BYTES).copy_(torch.frombuffer(bytearray(sample), dtype=torch.uint8))
+            return self._digest_sample(staged)
+
+        return self._run((), work)
+
+    def digest_sample(self, origin: Staged, after: Sequence[Mark]) -> PendingDigests:
+        return self._run(after, partial(self._digest_sample, origin))
+
+    def _run(self, after: Sequence[Mark], work: Callable[[], Digests]) -> PendingDigests:
+        self._keep_in_flight(CALLS_IN_FLIGHT - 1)  # this call will write where the oldest one has its digests
         results: list[Digests] = []
-        self._device.wait(self._device.submit(after, lambda: results.append(work())))
-        return results[0].copy()
+        try:
+            event = self._device.submit(after, lambda: results.append(work()))
+        except BaseException:
+            self._keep_in_flight(0)  # it may have taken its turn of the kernels' buffers
+            raise
+        if event is None:
+            return PendingDigests(results[0], None)
+        self._in_flight.append(pending := PendingDigests(results[0], partial(self._device.wait, event)))
+        return pending
+
+    def _keep_in_flight(self, count: int) -> None:
+        while len(self._in_flight) > count:
+            with suppress(Exception):  # its owner is told
+                self._in_flight.popleft().result()
+
+    def _gather(self, job: Job, source: Pages, target: Staged) -> Digests:
+        near = self._near(target)
+        digests = self._kernels.gather(source, self._dense(self._pool.table(job.route), job.rows, near), job.rows)
+        if near is not target:
+            target.span(job.size_bytes).copy_(near.span(job.size_bytes), non_blocking=True)
+        return digests
+
+    def _digest_sample(self, origin: Staged) -> Digests:
+        source = self._dense(_SAMPLE_LANE, _SAMPLE_ROWS, self._bring_near(origin, SAMPLE_BYTES))
+        return self._kernels.digest(source, _SAMPLE_ROWS)
 
     def _near(self, staged: Staged) -> Staged:
-        """The same place if the kernels can address it, or else the device's bounce buffer."""
+        """The same place if the kernels can address it, or else the bounce buffer, which the stream uses in turn."""
         bounce = self._device.bounce
-        return staged if bounce is None or staged.region.tensor.is_cuda else Staged(bounce, 0)
+        return staged if bounce is None or staged.region.on_device else Staged(bounce, 0)
 
-    def _staged(self, job: Job, staged: Staged) -> Pages:
-        table = staged.region.table(self._pool.table(job.route), job.rows.stop - job.rows.start)
+    def _bring_near(self, origin: Staged, size_bytes: int) -> Staged:
+        if (near := self._near(origin)) is not origin:
+            near.span(size_bytes).copy_(origin.span(size_bytes), non_blocking=True)
+        return near
+
+    @staticmethod
+    def _dense(lanes: Table, rows: Rows, staged: Staged) -> Pages:
+        table = staged.region.table(lanes, rows.stop - rows.start)
         return Pages(table, np.array([staged.offset // ALIGN_BYTES], dtype=np.int64))
 
 

@@ -2,14 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import logging
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
-from kvferry.engine.copy.memory import Region
-from kvferry.transport.memory import SharedMemory
+from kvferry.engine.copy.memory import PeerRegion, Region
+from kvferry.engine.copy.releases import Releases
+from kvferry.transport.cuda import CudaDriver, DeviceMemory
+
+log = logging.getLogger("kvferry")
+
+_HIGHEST_PRIORITY = -100  # torch takes the nearest that the device has
+_REGISTER_READ_ONLY = 0x08  # cudaHostRegisterReadOnly
+
+
+@dataclass(eq=False, slots=True)
+class Mark:
+    """A device event that follows a caller's work. Marks of one `stream` are reached in order."""
+
+    event: Any
+    stream: Hashable
+    reached: bool = False
 
 
 class Device:
@@ -21,48 +39,76 @@ class Device:
     is_host = True
     bounce: Region | None = None
 
-    def allocate(self, size_bytes: int) -> Region:
-        """Memory that the kernels can address."""
-        return Region.private(size_bytes)
-
     def caller_stream(self) -> AbstractContextManager[None]:
         """A context in which another thread queues its work where the calling thread would."""
         return nullcontext()
 
-    def mark(self) -> Any:
-        """An event that follows what the calling thread has queued so far. None if nothing can be pending."""
+    def check_event(self, event: Any) -> None:
+        """Raises unless a caller's own event can be made a mark."""
+        raise ValueError("`after` is for a pool on a GPU, and this one is in host memory")
+
+    def mark(self, event: Any = None) -> Mark | None:
+        """Of the caller's event, or else of what the calling thread has queued so far. None if nothing is pending."""
         return None
 
-    def reached(self, mark: Any) -> bool:
-        """Whether the work before a mark has completed. Does not block."""
-        return True
-
-    def submit(self, after: Sequence[Any], work: Callable[[], None]) -> Any:
-        """Queue work behind these marks, and return its completion event."""
+    def submit(self, after: Sequence[Mark], work: Callable[[], None]) -> Any:
+        """Queue work behind these marks, and return its completion event. None if it has completed."""
         work()
 
     def wait(self, event: Any) -> None:
         """Block until the work behind this event has completed."""
 
-    def pin(self, memory: SharedMemory) -> None:
-        """Let the device copy to and from this memory directly, until `close`."""
+    def pin(self, region: Region, *, writable: bool = True) -> None:
+        """Let the device copy this host memory directly, for as long as the region lasts. It blocks.
+
+        A refusal is logged, and only costs speed. Call it on a thread of its own: CUDA keeps a thread's last error,
+        which torch would raise at that thread's next kernel.
+        """
 
     def close(self) -> None:
-        """Undo `pin`, and free `bounce`. No work may be pending."""
+        """Unpin and free everything. No work may be pending. It blocks."""
 
 
 class CudaDevice(Device):
-    """Copies run on a side stream, so the model's kernels never wait behind them."""
+    """Copies run on a side stream. The device starts their blocks before those of the model's waiting kernels."""
 
     is_host = False
 
     def __init__(self, device: torch.device, slot_bytes: int) -> None:
         self._device = device
-        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-        self._pinned: list[SharedMemory] = []
-        self.bounce = self.allocate(slot_bytes)
+        self._stream = torch.cuda.Stream(device, priority=_HIGHEST_PRIORITY)  # type: ignore[no-untyped-call]
+        self.bounce = self._from_torch(slot_bytes)
+        self._releases = Releases()
 
     def allocate(self, size_bytes: int) -> Region:
+        """Device memory that NIXL can serve."""
+        try:
+            driver = self._driver
+        except (ImportError, OSError) as error:  # as with ROCm
+            log.warning("NIXL's staging comes from torch, whose expandable segments lose CUDA IPC: %s", error)
+            return self._from_torch(size_bytes)
+        return self._own(driver.allocate(size_bytes))
+
+    def allocate_shared(self, size_bytes: int) -> Region:
+        """Device memory that another process can map. Raises ImportError or OSError."""
+        return self._own(self._driver.create_shared(size_bytes))
+
+    def map_peer(self, fd: int, size_bytes: int) -> PeerRegion:
+        """Another engine's `allocate_shared`, for as long as the region lasts. Raises OSError."""
+        memory = self._driver.map_shared(fd, size_bytes)
+        self._releases.add(region := PeerRegion(memory), memory.free)
+        return region
+
+    @cached_property
+    def _driver(self) -> CudaDriver:
+        return CudaDriver(self._device.index or 0)
+
+    def _own(self, memory: DeviceMemory) -> Region:
+        self._releases.add(self, memory.free)
+        with torch.cuda.device(self._device), torch.inference_mode(False):
+            return Region(torch.as_tensor(memory, device=self._device), memory)
+
+    def _from_torch(self, size_bytes: int) -> Region:
         with torch.inference_mode(False):
             tensor = torch.empty(size_bytes, dtype=torch.uint8, device=self._device)
         # torch may hand out memory that work queued on this stream still uses, and this is for another stream.
@@ -77,39 +123,59 @@ class CudaDevice(Device):
         with torch.cuda.device(self._device), torch.cuda.stream(stream):
             yield
 
-    def mark(self) -> Any:
-        return torch.cuda.current_stream(self._device).record_event()
+    def check_event(self, event: Any) -> None:
+        if not isinstance(event, torch.cuda.Event):
+            raise TypeError(f"`after` takes a torch.cuda.Event, not {type(event).__name__}")
+        if event.device is None:  # CUDA takes such an event to be complete
+            raise ValueError("`after` has not been recorded")
+        if event.device != self._device:
+            raise ValueError(f"`after` was recorded on {event.device}, and the pool is on {self._device}")
 
-    def reached(self, mark: Any) -> bool:
+    def mark(self, event: Any = None) -> Mark | None:
         with torch.cuda.device(self._device):  # a thread starts on device 0, where a call could make a second context
-            return bool(mark.query())
+            if event is not None:
+                return None if event.query() else Mark(event, event)  # its stream is not known
+            stream = torch.cuda.current_stream(self._device)
+            return None if stream.query() else Mark(_record(stream), stream.cuda_stream)
 
-    def submit(self, after: Sequence[Any], work: Callable[[], None]) -> Any:
+    def submit(self, after: Sequence[Mark], work: Callable[[], None]) -> Any:
         with self._on(self._stream):
             for mark in after:
-                self._stream.wait_event(mark)
+                self._stream.wait_event(mark.event)
             try:
                 work()
             except BaseException:
                 self._stream.synchronize()  # part of it may be queued, and the caller is about to free the pages
                 raise
-            return self._stream.record_event(torch.cuda.Event(blocking=True))  # type: ignore[no-untyped-call]
+            return _record(self._stream)
 
     def wait(self, event: Any) -> None:
         with torch.cuda.device(self._device):
             event.synchronize()
 
-    def pin(self, memory: SharedMemory) -> None:
+    def pin(self, region: Region, *, writable: bool = True) -> None:
+        tensor, runtime = region.tensor, torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        try:
+            with torch.cuda.device(self._device):
+                flags = 0 if writable else _REGISTER_READ_ONLY
+                torch.cuda.check_error(runtime.cudaHostRegister(tensor.data_ptr(), len(tensor), flags))
+        except RuntimeError as error:
+            log.warning("can't pin %d bytes of staging, so the GPU copies them more slowly: %s", len(tensor), error)
+        else:
+            self._releases.add(region, partial(self._unpin, tensor, region.memory))
+
+    def _unpin(self, tensor: torch.Tensor, _keep_mapped: object) -> None:
         with torch.cuda.device(self._device):
-            runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
-            torch.cuda.check_error(runtime.cudaHostRegister(memory.address, memory.size_bytes, 0))
-        self._pinned.append(memory)
+            torch.cuda.cudart().cudaHostUnregister(tensor.data_ptr())  # type: ignore[no-untyped-call]
 
     def close(self) -> None:
         self.bounce = None
-        with torch.cuda.device(self._device):
-            while self._pinned:
-                torch.cuda.cudart().cudaHostUnregister(self._pinned.pop().address)  # type: ignore[no-untyped-call]
+        self._releases.close()
+
+
+def _record(stream: torch.cuda.Stream) -> Any:
+    """An event on which a thread sleeps. On a plain one it would spin."""
+    return stream.record_event(torch.cuda.Event(blocking=True))  # type: ignore[no-untyped-call]
 
 
 def open_device(device: torch.device, slot_bytes: int) -> Device:

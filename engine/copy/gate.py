@@ -5,98 +5,101 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-from kvferry.engine.copy.device import Device
+from kvferry.engine.copy.device import Device, Mark
+from kvferry.engine.copy.waiter import DeviceWaiter
 from kvferry.engine.protocol.messages import Key
-
-POLL_S = 0.001  # a device event has no descriptor for the loop to watch
 
 MAX_HOLD_S = 1.0
 """A deadline starts when the protocol hears of its transfer, so on a stream that hangs it comes this much later."""
 
 
-class _Call(NamedTuple):
-    mark: Any
+@dataclass(eq=False, slots=True)
+class _Call:
+    mark: Mark | None
     run: Callable[[], None]
-    until_s: float
+    hold: asyncio.TimerHandle | None = None  # None once it may go without its mark
+
+    def let_go(self) -> None:
+        if self.hold is not None:
+            self.hold.cancel()
+            self.hold = None
 
 
 class StreamGate:
-    """A *mark* is a device event that follows the caller's work. The gate waits for marks at two points.
+    """The gate waits for a transfer's marks at two points.
 
     First it holds the caller's call back from the protocol, because a chunk that waited would keep its place in a
     link's window. A call that is let go early leaves its mark behind, and every copy of its transfer waits for that
     here, rather than on the one stream and thread that all transfers share.
     """
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, waiter: DeviceWaiter) -> None:
         self._loop = asyncio.get_running_loop()
-        self._device = device
+        self._device, self._waiter = device, waiter
         self._calls: dict[Key, deque[_Call]] = {}
-        self._marks: dict[Key, tuple[Any, ...]] = {}
+        self._marks: dict[Key, tuple[Mark, ...]] = {}
         self._copies: dict[Key, list[Callable[[], None]]] = {}
-        self._timer: asyncio.TimerHandle | None = None
 
-    def call(self, key: Key, run: Callable[[], None], *, touches_pages: bool) -> None:
+    def check(self, after: Any) -> None:
+        """Raises unless this is None, or an event that a call can follow."""
+        if after is not None:
+            self._device.check_event(after)
+
+    def call(self, key: Key, run: Callable[[], None], *, touches_pages: bool, after: Any = None) -> None:
         """A transfer's calls run in the order that they were made, at once if nothing is pending."""
-        mark = self._device.mark() if touches_pages else None
+        mark = self._device.mark(after) if touches_pages else None
         if mark is None and key not in self._calls:
             run()
             return
-        self._calls.setdefault(key, deque()).append(_Call(mark, run, self._loop.time() + MAX_HOLD_S))
-        self._run_calls(key)
+        self._calls.setdefault(key, deque()).append(call := _Call(mark, run))
+        if mark is not None:
+            call.hold = self._loop.call_later(MAX_HOLD_S, self._let_go, key, call)
+            self._waiter.add(mark.stream, partial(self._device.wait, mark.event), partial(self._reached, key, call))
 
     def flush(self, key: Key) -> None:
         """Run a transfer's calls now, since the protocol can only cancel what it has heard of."""
-        self._run_calls(key, everything=True)
+        self._let_go(key, *self._calls.get(key, ()))
 
-    def marks(self, key: Key) -> tuple[Any, ...]:
+    def marks(self, key: Key) -> tuple[Mark, ...]:
         """What the transfer's copies must follow."""
         return self._marks.get(key, ())
 
     def when_reached(self, key: Key, run: Callable[[], None]) -> None:
         """Run once the device has reached the transfer's marks, which may be at once."""
-        if all(map(self._device.reached, self.marks(key))):
+        if key not in self._marks or all(mark.reached for mark in self._marks[key]):
             run()
         else:
             self._copies.setdefault(key, []).append(run)
-            self._poll_soon()
 
     def forget(self, key: Key) -> None:
         """For a transfer that has ended."""
-        for table in self._calls, self._marks, self._copies:
-            table.pop(key, None)
-        if not self._calls and not self._copies:
-            self.close()
+        for call in self._calls.pop(key, ()):
+            call.let_go()
+        self._marks.pop(key, None)
+        self._copies.pop(key, None)
 
     def close(self) -> None:
-        self._calls.clear()
-        self._copies.clear()
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer = None
+        for key in [*self._calls, *self._copies]:
+            self.forget(key)
 
-    def _run_calls(self, key: Key, *, everything: bool = False) -> None:
-        while calls := self._calls.get(key):  # a call can end its transfer
-            mark, run, until_s = calls[0]
-            if mark is not None and not self._device.reached(mark):
-                if not everything and self._loop.time() < until_s:
-                    self._poll_soon()
-                    return
-                self._marks[key] = *self.marks(key), mark
-            calls.popleft()
+    def _reached(self, key: Key, call: _Call) -> None:
+        assert call.mark is not None
+        call.mark.reached = True
+        self._let_go(key, call)
+        for run in self._copies.pop(key, ()):
+            self.when_reached(key, run)
+
+    def _let_go(self, key: Key, *these: _Call) -> None:
+        for call in these:
+            call.let_go()
+        while (calls := self._calls.get(key)) and calls[0].hold is None:  # a call can end its transfer
+            call = calls.popleft()
             if not calls:
                 del self._calls[key]
-            run()
-
-    def _poll_soon(self) -> None:
-        self._timer = self._timer or self._loop.call_later(POLL_S, self._poll)
-
-    def _poll(self) -> None:
-        self._timer = None
-        for key in list(self._calls):
-            self._run_calls(key)
-        for key in list(self._copies):
-            for run in self._copies.pop(key, ()):
-                self.when_reached(key, run)
+            if call.mark is not None and not call.mark.reached:
+                self._marks[key] = *self.marks(key), call.mark
+            call.run()

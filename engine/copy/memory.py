@@ -6,7 +6,7 @@ import ctypes
 import mmap
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -16,6 +16,7 @@ import torch
 from kvferry.engine.layout.geometry import Geometry
 from kvferry.engine.layout.plan import Route
 from kvferry.kernels.table import Table
+from kvferry.transport.cuda import DeviceMemory
 from kvferry.transport.memory import SharedMemory
 
 Bytes: TypeAlias = npt.NDArray[np.uint8]
@@ -26,11 +27,11 @@ _CACHED_TABLES = 1024
 class Region:
     """Flat bytes that chunks pass through. `table(pages, rows)` describes a chunk of those lanes in them."""
 
-    def __init__(self, tensor: torch.Tensor, memory: SharedMemory | None = None) -> None:
+    def __init__(self, tensor: torch.Tensor, memory: SharedMemory | DeviceMemory | None = None) -> None:
         self.tensor = tensor
         self.memory = memory
-        # The cache does not refer back to the region, so the memory goes as soon as the region does.
-        self.table: Callable[[Table, int], Table] = lru_cache(_CACHED_TABLES)(partial(_packed, tensor, memory))
+        self.on_device = tensor.is_cuda
+        self.table = _packed_tables(tensor.data_ptr(), len(tensor), (tensor, memory))
 
     @classmethod
     def shared(cls, memory: SharedMemory) -> Self:
@@ -49,13 +50,23 @@ class Region:
             return cls(torch.frombuffer(memory, dtype=torch.uint8))
 
 
+class PeerRegion:
+    """A peer's device staging. Only the kernels read it: torch would look for its GPU, which may not be visible."""
+
+    on_device = True
+
+    def __init__(self, memory: DeviceMemory) -> None:
+        self.table = _packed_tables(memory.address, memory.size_bytes, memory)
+
+
 class Staged(NamedTuple):
     """A chunk as one dense run, [lane][row][head][item], at an offset that is a multiple of ALIGN_BYTES."""
 
-    region: Region
+    region: Region | PeerRegion
     offset: int
 
     def span(self, size_bytes: int) -> torch.Tensor:
+        assert isinstance(self.region, Region)
         return self.region.tensor[self.offset : self.offset + size_bytes]
 
 
@@ -69,5 +80,11 @@ class Mapped:
 Origin: TypeAlias = Staged | Mapped
 
 
-def _packed(tensor: torch.Tensor, memory: SharedMemory | None, table: Table, rows: int) -> Table:
-    return table.packed(rows, address=tensor.data_ptr(), size_bytes=len(tensor), owner=(tensor, memory))
+def _packed_tables(address: int, size_bytes: int, owner: object) -> Callable[[Table, int], Table]:
+    """The cache does not refer back to its region, so the memory goes as soon as the region does."""
+
+    @lru_cache(_CACHED_TABLES)
+    def packed(table: Table, rows: int) -> Table:
+        return table.packed(rows, address=address, size_bytes=size_bytes, owner=owner)
+
+    return packed

@@ -1,7 +1,8 @@
 """The one owner of every copy, from the protocol's request to its report.
 
 A copy waits for its bytes (a scatter only), then for the caller's stream, and then for its turn on the thread. Whatever
-it waits for may still call back after it was revoked, and the table then leaves it as it is.
+it waits for may still call back after it was revoked, and the table then leaves it as it is. On a GPU the thread only
+queues the copy, and goes on to the next while the waiter sleeps until it has completed.
 """
 
 from __future__ import annotations
@@ -9,21 +10,26 @@ from __future__ import annotations
 import asyncio
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
-from kvferry.engine.copy.copier import Copier
+from kvferry.engine.copy.copier import SAMPLE_BYTES, Copier, PendingDigests
+from kvferry.engine.copy.device import Mark
 from kvferry.engine.copy.gate import StreamGate
 from kvferry.engine.copy.memory import Origin, Region, Staged
 from kvferry.engine.copy.thread import CopyThread
+from kvferry.engine.copy.waiter import DeviceWaiter
 from kvferry.engine.protocol.actions import Gather, Job, Scatter
-from kvferry.engine.protocol.messages import Key
+from kvferry.engine.protocol.messages import Area, Key, Role
 from kvferry.kernels.table import Digests
+from kvferry.transport.threads import wait_uncancellable
 
 log = logging.getLogger("kvferry")
+
+T = TypeVar("T")
 
 INLINE_BYTES = 2 << 20
 """A CPU copy up to this size may run on the loop itself, and this much may run there in one turn of the loop.
@@ -31,8 +37,10 @@ INLINE_BYTES = 2 << 20
 That holds the loop for about 0.3 ms, while a trip to the thread and back adds about 0.1 ms to each side's latency.
 """
 
-Work: TypeAlias = Callable[[Sequence[Any]], Digests]
-"""Touches a transfer's pages, after these device events."""
+Work: TypeAlias = Callable[[Sequence[Mark]], PendingDigests]
+"""Touches a transfer's pages, after these marks."""
+
+_SAMPLES = Key(Role.RECEIVE, "")  # no transfer has an empty id
 
 
 class CopyState(StrEnum):
@@ -89,7 +97,8 @@ class CopyQueue:
         self,
         copier: Copier,
         gate: StreamGate,
-        outbound: Region,
+        waiter: DeviceWaiter,
+        outbound: Mapping[Area, Region],
         read: Callable[[Scatter], asyncio.Future[Arrival]],
         report: Callable[[Job, Digests | None], None],
         *,
@@ -97,7 +106,7 @@ class CopyQueue:
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._copier = copier
-        self._gate = gate
+        self._gate, self._waiter = gate, waiter
         self._outbound = outbound
         self._read = read
         self._report = report
@@ -106,6 +115,7 @@ class CopyQueue:
         self._copies: dict[Key, dict[_Copy, None]] = {}
         self._lock = threading.Lock()  # the thread begins a copy while the loop may be revoking it
         self._thread = CopyThread()
+        self._one_ended: asyncio.Future[None] | None = None
 
     def run(self, job: Job) -> None:
         """May report the job before it returns."""
@@ -115,9 +125,8 @@ class CopyQueue:
             read = copy.read = self._read(job)
             self._arrived(copy, job, read) if read.done() else read.add_done_callback(partial(self._arrived, copy, job))
         elif isinstance(job, Gather) and job.offset is not None:
-            self.submit(
-                job.key, partial(self._copier.gather, job, Staged(self._outbound, job.offset)), done, job.size_bytes
-            )
+            target = Staged(self._outbound[job.area], job.offset)
+            self.submit(job.key, partial(self._copier.gather, job, target), done, job.size_bytes)
         else:
             self.submit(job.key, partial(self._copier.digest, job), done, job.size_bytes)
 
@@ -128,16 +137,30 @@ class CopyQueue:
         copy = self._add(_Copy(key, CopyState.GATED, size_bytes, done, work))
         self._gate.when_reached(key, partial(self._start, copy))
 
+    async def digest_sample(self, arrival: Arrival) -> Digests | None:
+        """Read a sender's sample as a scatter would read a chunk. If cancelled, the arrival is still released."""
+        origin, ended = arrival.locate(), self._loop.create_future()
+        assert isinstance(origin, Staged)
+        work = partial(self._copier.digest_sample, origin)
+        self._start(self._add(_Copy(_SAMPLES, CopyState.GATED, SAMPLE_BYTES, ended.set_result, work, arrival=arrival)))
+        digests: Digests | None = await asyncio.shield(ended)
+        return digests
+
     def revoke(self, key: Key) -> None:
-        """Fail a transfer's copies at once, except one that is touching its pages."""
+        """Fail a transfer's copies at once, except those that are touching its pages."""
         for copy in [copy for copy in self._copies.get(key, ()) if self._move(copy, CopyEvent.REVOKED)]:
             self._end(copy, None)
 
     async def close(self) -> None:
-        """Fail the copies that have not begun, and wait for the one that has, even if cancelled."""
-        for key in list(self._copies):
-            self.revoke(key)
-        await self._thread.close()
+        """Fail the copies that have not begun, and wait for those that have, even if cancelled."""
+        try:
+            while self._copies:  # the end of one can bring on another
+                self._one_ended = self._loop.create_future()
+                for key in list(self._copies):
+                    self.revoke(key)
+                await wait_uncancellable(self._one_ended)
+        finally:
+            await self._thread.close()
 
     def _add(self, copy: _Copy) -> _Copy:
         self._copies.setdefault(copy.key, {})[copy] = None
@@ -169,30 +192,30 @@ class CopyQueue:
             if not self._inline_bytes:
                 self._loop.call_soon(self._new_turn)
             self._inline_bytes += copy.size_bytes
-            self._perform(copy, marks, self._finished)
+            if self._move(copy, CopyEvent.BEGUN):
+                self._finished(copy, self._perform(copy, marks))
         else:
-            self._thread.put(copy.key, partial(self._perform, copy, marks, self._finished_on_thread))
+            self._thread.put(copy.key, partial(self._perform_on_thread, copy, marks))
 
     def _new_turn(self) -> None:
         self._inline_bytes = 0
 
-    def _perform(self, copy: _Copy, marks: Sequence[Any], finished: Callable[[_Copy, Digests | None], None]) -> None:
+    def _perform_on_thread(self, copy: _Copy, marks: Sequence[Mark]) -> None:
         if not self._move(copy, CopyEvent.BEGUN):
             return
+        pending = self._perform(copy, marks)
+        if pending is None or pending.ready:
+            self._loop.call_soon_threadsafe(self._finished, copy, pending)
+        else:
+            self._waiter.add(self, pending.result, partial(self._finished, copy, pending))
+
+    def _perform(self, copy: _Copy, marks: Sequence[Mark]) -> PendingDigests | None:
         assert copy.work is not None
-        try:
-            digests = copy.work(marks)
-        except Exception as error:  # the ledger then finds the rows unwritten
-            log.error("a copy for %r failed: %r", copy.key.id, error)
-            digests = None
-        finished(copy, digests)
+        return _unless_failed(copy, copy.work, marks)
 
-    def _finished_on_thread(self, copy: _Copy, digests: Digests | None) -> None:
-        self._loop.call_soon_threadsafe(self._finished, copy, digests)
-
-    def _finished(self, copy: _Copy, digests: Digests | None) -> None:
+    def _finished(self, copy: _Copy, pending: PendingDigests | None) -> None:
         self._move(copy, CopyEvent.FINISHED)
-        self._end(copy, digests)
+        self._end(copy, None if pending is None else _unless_failed(copy, pending.result))
 
     def _end(self, copy: _Copy, digests: Digests | None) -> None:
         del self._copies[copy.key][copy]
@@ -204,3 +227,13 @@ class CopyQueue:
             copy.arrival.release()
         copy.work = copy.arrival = None  # a revoked copy may stay in a queue, and must not keep a peer's memory
         copy.done(digests)
+        if self._one_ended is not None and not self._one_ended.done():
+            self._one_ended.set_result(None)
+
+
+def _unless_failed(copy: _Copy, step: Callable[..., T], *arguments: object) -> T | None:
+    try:
+        return step(*arguments)
+    except Exception as error:  # the ledger then finds the rows unwritten
+        log.error("a copy for %r failed: %r", copy.key.id, error)
+        return None

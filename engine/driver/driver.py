@@ -120,12 +120,14 @@ class Driver:
 
     async def _attach(self, request: a.Attach) -> None:
         try:
-            connection = await self._connections.connect(request)
+            connection = await self._connections.connect(request, self._copies.digest_sample)
         except Exception as error:  # it acts on the peer's words, so whatever goes wrong costs only that link
             detail = str(error) or "its data plane did not answer in time"
             self._inbox.lost(request.link, detail, compatible=isinstance(error, OSError))
         else:
-            self._inbox.report(partial(self._node.attached, request.link, direct=connection.direct))
+            self._inbox.report(
+                partial(self._node.attached, request.link, connection.area, in_place=connection.in_place)
+            )
         self._inbox.idle()
 
     def _arm(self, when_s: float) -> None:

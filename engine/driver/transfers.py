@@ -43,7 +43,10 @@ class Transfers:
 
     # The caller's side.
 
-    def send(self, transfer: ActiveTransfer, owner: BlockOwner, ready: int | None, meta: bytes | None) -> None:
+    def send(
+        self, transfer: ActiveTransfer, owner: BlockOwner, ready: int | None, meta: bytes | None, after: Any
+    ) -> None:
+        self._gate.check(after)
         snapshot, transfer_id = owner.snapshot(self._pool), transfer.key.id
         transfer.length = len(snapshot.prompt) if transfer.store is None else owner.savable()
         transfer.offer(owner, transfer.length if ready is None else ready)
@@ -51,14 +54,17 @@ class Transfers:
             return
         assert transfer.hold is not None
         if transfer.store is None:
-            self._tell(transfer, self._node.send, transfer_id, snapshot, transfer.ready, meta)
+            self._tell(transfer, self._node.send, transfer_id, snapshot, transfer.ready, meta, after=after)
         else:
-            self._tell(transfer, self._node.save, transfer_id, transfer.peer, transfer.hold.snapshot, transfer.length)
+            held = transfer.hold.snapshot
+            after = after if held.tail is None else None  # the tail's copy was queued just now
+            self._tell(transfer, self._node.save, transfer_id, transfer.peer, held, transfer.length, after=after)
 
-    def advance(self, transfer: ActiveTransfer, tokens: int, meta: bytes | None) -> None:
+    def advance(self, transfer: ActiveTransfer, tokens: int, meta: bytes | None, after: Any) -> None:
+        self._gate.check(after)
         if transfer.hold is not None:
             transfer.offer(transfer.hold.owner, tokens)
-            self._tell(transfer, self._node.advance, transfer.key.id, transfer.ready, meta)
+            self._tell(transfer, self._node.advance, transfer.key.id, transfer.ready, meta, after=after)
 
     def receive(self, transfer: ActiveTransfer, owner: BlockOwner | None, incarnation: int | None) -> None:
         self._pool.claim()
@@ -152,9 +158,10 @@ class Transfers:
         self._occupancy.enter(use)
         transfer.hold, transfer.started = Hold(owner, snapshot, use), True
 
-    def _tell(self, transfer: ActiveTransfer, event: Callable[..., object], *arguments: Any) -> None:
-        """Tell the protocol of a call, whose copies must follow the caller's current stream."""
-        self._gate.call(transfer.key, partial(self._inbox.call, event, *arguments), touches_pages=transfer.started)
+    def _tell(self, transfer: ActiveTransfer, event: Callable[..., object], *arguments: Any, after: Any = None) -> None:
+        """Tell the protocol of a call, whose copies must follow `after`, or else the caller's current stream."""
+        run = partial(self._inbox.call, event, *arguments)
+        self._gate.call(transfer.key, run, touches_pages=transfer.started, after=after)
 
     def _flush(self) -> None:
         for key in list(self.pending):

@@ -5,33 +5,51 @@ from __future__ import annotations
 import asyncio
 from abc import ABC, abstractmethod
 
-from kvferry.engine.copy.memory import Mapped, Region, Staged
+from kvferry.engine.copy.memory import Mapped, Origin, PeerRegion, Region, Staged
 from kvferry.engine.copy.queue import Arrival
 from kvferry.engine.protocol.actions import Scatter
+from kvferry.engine.protocol.messages import Area
 
 
 class Connection(ABC):
     plane: str
-    direct = False
-    """Whether it reads the sender's pool itself, so that the sender need not fill its staging."""
+    area: Area
+    in_place: bool
+    """Whether chunks are read where the sender has them, so that they need not fit this side's staging."""
 
     @abstractmethod
     def read(self, job: Scatter) -> asyncio.Future[Arrival]:
         """Bring a chunk within the kernels' reach. Either side cancels the future to give it up."""
+
+    @abstractmethod
+    def read_sample(self) -> asyncio.Future[Arrival]:
+        """The same for the sample in the sender's staging. A failure is the future's OSError, and ends no link."""
 
     def close(self) -> None:  # noqa: B027
         """Give up the reads that have not ended. Does not block."""
 
 
 class MappedConnection(Connection):
-    """To a pool or a staging area that is mapped in this process."""
+    """To staging that is mapped in this process. With a mapped pool, chunks are read from that instead."""
 
-    def __init__(self, plane: str, memory: Mapped | Region) -> None:
-        self.plane, self.direct = plane, isinstance(memory, Mapped)
-        self._memory = memory
+    in_place = True
+
+    def __init__(self, plane: str, staging: Region | PeerRegion, pool: Mapped | None = None) -> None:
+        self.plane, self._staging, self._pool = plane, staging, pool
+        self.area = staging_area(on_device=staging.on_device) if pool is None else Area.POOL
 
     def read(self, job: Scatter) -> asyncio.Future[Arrival]:
-        origin = self._memory if isinstance(self._memory, Mapped) else Staged(self._memory, job.result.offset)
-        arrived: asyncio.Future[Arrival] = asyncio.get_running_loop().create_future()
-        arrived.set_result(Arrival(lambda: origin))
-        return arrived
+        return _arrived(self._pool or Staged(self._staging, job.result.offset))
+
+    def read_sample(self) -> asyncio.Future[Arrival]:
+        return _arrived(Staged(self._staging, 0))
+
+
+def staging_area(*, on_device: bool) -> Area:
+    return Area.DEVICE_STAGING if on_device else Area.HOST_STAGING
+
+
+def _arrived(origin: Origin) -> asyncio.Future[Arrival]:
+    arrived: asyncio.Future[Arrival] = asyncio.get_running_loop().create_future()
+    arrived.set_result(Arrival(lambda: origin))
+    return arrived

@@ -3,26 +3,34 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
+from itertools import pairwise
+from typing import TypeAlias
 
 from kvferry.engine.copy.queue import Arrival
+from kvferry.engine.planes.choice import is_optional
 from kvferry.engine.planes.connection import Connection
-from kvferry.engine.planes.nixl import NixlPlane
-from kvferry.engine.planes.plane import Plane
-from kvferry.engine.planes.shm import ShmPlane
-from kvferry.engine.planes.tcp import TcpPlane
+from kvferry.engine.planes.plane import Elsewhere, Plane
 from kvferry.engine.protocol.actions import Attach, Scatter
+from kvferry.kernels.table import Digests
 from kvferry.transport import codec
 from kvferry.transport.auth import HANDSHAKE_S
 
-PLANES: dict[str, tuple[type[Plane], ...]] = {
-    "auto": (ShmPlane, TcpPlane),
-    "shm": (ShmPlane,),
-    "tcp": (TcpPlane,),
-    "nixl": (NixlPlane,),
-}
-"""For each value of the `transport` option, the planes to try in order. They share the staging of the first."""
+log = logging.getLogger("kvferry")
+
+TRIAL_S = 5.0
+"""How long a plane has to connect and pass its proof, if there is another to try after it."""
+
+DigestSample: TypeAlias = Callable[[Arrival], Awaitable[Digests | None]]
+
+
+class Access(codec.Record, frozen=True):
+    """Each plane's description by its name, and the digests of the sample in the sender's staging."""
+
+    planes: dict[str, bytes]
+    sample: bytes
 
 
 class NoCommonPlane(Exception):
@@ -36,32 +44,58 @@ class Connections:
         self, transport: str, planes: Sequence[Plane], wrap: Callable[[Connection], Connection] | None
     ) -> None:
         self._transport = transport
-        self._planes = planes
+        self._planes = list(planes)
         self._wrap = wrap
         self._connected: set[str] = set()
         self.by_link: dict[int, Connection] = {}
 
-    async def serve(self, stack: AsyncExitStack) -> bytes:
+    async def serve(self, sample: Digests, stack: AsyncExitStack) -> bytes:
         """Start every plane, and return what receivers need to know of them."""
-        described = {plane.name: await plane.serve(stack) for plane in self._planes}
-        return codec.pack({name: description for name, description in described.items() if description is not None})
+        described = {}
+        for plane in list(self._planes):
+            try:
+                if (description := await plane.serve(stack)) is not None:
+                    described[plane.name] = description
+            except (ImportError, OSError) as error:
+                if not is_optional(type(plane), self._transport):
+                    raise
+                log.warning("this engine goes without the %s transport: %s", plane.name, error)
+                self._planes.remove(plane)
+        return codec.pack(Access(described, sample.tobytes()))
 
-    async def connect(self, request: Attach) -> Connection:
+    async def connect(self, request: Attach, digest_sample: DigestSample) -> Connection:
         """Open the first plane that really reaches this sender. Raises NoCommonPlane, PeerError or OSError."""
-        offered = codec.unpack(dict[str, bytes], request.access)
-        unreachable = None  # only the text, since an error kept here would tie this frame into a cycle
-        async with asyncio.timeout(HANDSHAKE_S):
-            for plane in (plane for plane in self._planes if plane.name in offered):
-                try:
-                    connection = await plane.connect(request, offered[plane.name])
-                except OSError as error:
-                    unreachable = str(error)
-                else:
-                    self._connected.add(plane.name)
-                    return self.add(request.link, connection)
-        if unreachable is not None:
-            raise OSError(unreachable)
-        raise NoCommonPlane(f"transport is {self._transport!r} on the receiver, and the sender offers {list(offered)}")
+        access = codec.unpack(Access, request.access)
+        if not (common := [plane for plane in self._planes if plane.name in access.planes]):
+            offered = list(access.planes)
+            raise NoCommonPlane(f"transport is {self._transport!r} on the receiver, and the sender offers {offered}")
+        for plane, following in pairwise(common):
+            try:
+                return await self._open(plane, request, access, digest_sample, TRIAL_S)
+            except OSError as error:
+                level = logging.INFO if isinstance(error, Elsewhere) else logging.WARNING
+                why = str(error) or f"it did not answer in {TRIAL_S:g} s"
+                log.log(
+                    level, "can't use %s for %r, so %s is next: %r", plane.name, request.address, following.name, why
+                )
+        return await self._open(common[-1], request, access, digest_sample, HANDSHAKE_S)
+
+    async def _open(
+        self, plane: Plane, request: Attach, access: Access, digest_sample: DigestSample, timeout_s: float
+    ) -> Connection:
+        """A plane that the user has named needs no proof, since there is no other and every transfer is verified."""
+        async with asyncio.timeout(timeout_s):
+            connection = await plane.connect(request, access.planes[plane.name])
+            try:
+                if plane.name != self._transport:
+                    seen = await digest_sample(await connection.read_sample())
+                    if seen is None or seen.tobytes() != access.sample:
+                        raise OSError(f"a test read over {plane.name} gave wrong bytes")
+            except BaseException:
+                connection.close()
+                raise
+        self._connected.add(plane.name)
+        return self.add(request.link, connection)
 
     def add(self, link: int, connection: Connection) -> Connection:
         self.by_link[link] = connection if self._wrap is None else self._wrap(connection)

@@ -14,7 +14,7 @@ from kvferry.engine.copy.memory import Origin, Region, Staged
 from kvferry.engine.copy.queue import Arrival
 from kvferry.engine.planes.connection import Connection
 from kvferry.engine.protocol.actions import Scatter
-from kvferry.engine.protocol.messages import Ack, Message, Result
+from kvferry.engine.protocol.messages import Ack, Area, Message, Result
 from kvferry.transport.channel import Events
 from kvferry.transport.codec import VersionError
 from kvferry.transport.faults import FaultPlan
@@ -82,7 +82,8 @@ class FaultyConnection(Connection):
     """Applies the faults that act on a chunk's bytes."""
 
     def __init__(self, faults: FaultyEvents, copier: Copier, connection: Connection) -> None:
-        self.plane, self.direct = connection.plane, connection.direct
+        self.plane, self.area = connection.plane, connection.area
+        self.in_place = self.area is Area.POOL  # damaged bytes reach a GPU through its bounce buffer, and must fit it
         self._faults = faults
         self._copier = copier
         self._connection = connection
@@ -96,6 +97,9 @@ class FaultyConnection(Connection):
         start = loop.call_later(self._faults.plan.delay_s if kind == "delay" else 0, self._read, job, kind, outer)
         outer.add_done_callback(lambda _: start.cancel())
         return outer
+
+    def read_sample(self) -> asyncio.Future[Arrival]:
+        return self._connection.read_sample()
 
     def close(self) -> None:
         self._connection.close()

@@ -8,15 +8,17 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
+from kvferry.engine.copy.copier import SAMPLE_BYTES
 from kvferry.engine.copy.memory import Region, Staged
 from kvferry.engine.copy.queue import Arrival
 from kvferry.engine.planes.connection import Connection
 from kvferry.engine.protocol import limits
 from kvferry.engine.protocol.actions import Scatter
+from kvferry.engine.protocol.messages import Area
 from kvferry.transport.arena import Arena
 
 _CHUNKS_PER_CONNECTION = 4
@@ -37,40 +39,63 @@ class StagingReader(Protocol):
         """Fail the reads in progress as soon as that is safe. Does not block."""
 
 
+class _Read(NamedTuple):
+    offset: int
+    size_bytes: int
+    arrived: asyncio.Future[Arrival]
+    failed: Callable[[str], None]
+
+
 class StagedConnection(Connection):
-    def __init__(self, plane: str, link: int, reader: StagingReader, staging: InboundStaging) -> None:
-        self.plane, self.link, self.reader = plane, link, reader
-        self.waiting: deque[tuple[Scatter, asyncio.Future[Arrival]]] = deque()
+    """`lost` is told why, if a chunk can't be read."""
+
+    in_place = False
+
+    def __init__(
+        self, plane: str, area: Area, reader: StagingReader, staging: InboundStaging, lost: Callable[[str], None]
+    ) -> None:
+        self.plane, self.area, self.reader = plane, area, reader
+        self.waiting: deque[_Read] = deque()
         self.chunks = 0  # that have a place in staging
-        self._staging = staging
+        self._staging, self._lost = staging, lost
 
     def read(self, job: Scatter) -> asyncio.Future[Arrival]:
-        arrived: asyncio.Future[Arrival] = asyncio.get_running_loop().create_future()
-        self.waiting.append((job, arrived))
+        arrived = asyncio.get_running_loop().create_future()
+        return self._ask(_Read(job.result.offset, job.size_bytes, arrived, self._lost))
+
+    def read_sample(self) -> asyncio.Future[Arrival]:
+        def failed(why: str) -> None:
+            if not arrived.done():
+                arrived.set_exception(OSError(why))
+
+        arrived = asyncio.get_running_loop().create_future()
+        return self._ask(_Read(0, SAMPLE_BYTES, arrived, failed))
+
+    def _ask(self, read: _Read) -> asyncio.Future[Arrival]:
+        self.waiting.append(read)
         self._staging.ask(self)
-        return arrived
+        return read.arrived
 
     def close(self) -> None:
         self.reader.close()
         while self.waiting:
-            self.waiting.popleft()[1].cancel()
+            self.waiting.popleft().arrived.cancel()
 
 
 class InboundStaging:
-    """Connections take turns. `lost` is told of the link of one whose read fails, or takes more than `timeout_s`.
+    """Connections take turns. A read fails if it takes more than `timeout_s`.
 
     A read that is given up frees its transfer at once, since it writes no page. It keeps its place until it ends,
     so stalled peers can hold all of staging. A connection with no place then gets spare memory for one chunk, of which
     only the bytes that arrive take any space.
     """
 
-    def __init__(self, region: Region, timeout_s: float, lost: Callable[[int, str], None]) -> None:
+    def __init__(self, region: Region, timeout_s: float) -> None:
         self._loop = asyncio.get_running_loop()
         self.region = region
         self.arena = Arena(len(region.tensor))
         self._spares = 0
         self._timeout_s = timeout_s
-        self._lost = lost
         self._asking: dict[StagedConnection, None] = {}
         self._timers: dict[Future[None], asyncio.TimerHandle] = {}
 
@@ -89,11 +114,10 @@ class InboundStaging:
 
     def _serve(self, connection: StagedConnection) -> None:
         while connection.waiting:
-            job, arrived = connection.waiting[0]
-            if not arrived.cancelled():
-                if (place := self._take(connection, job.size_bytes)) is None:
+            if not (wanted := connection.waiting[0]).arrived.cancelled():
+                if (place := self._take(connection, wanted.size_bytes)) is None:
                     return
-                self._begin(connection, job, place, arrived)
+                self._begin(connection, wanted, place)
                 self._asking[connection] = self._asking.pop(connection)  # to the back of the line
             connection.waiting.popleft()
         del self._asking[connection]
@@ -113,29 +137,25 @@ class InboundStaging:
         self._spares += 1
         return Staged(spare, 0)
 
-    def _begin(
-        self, connection: StagedConnection, job: Scatter, place: Staged, arrived: asyncio.Future[Arrival]
-    ) -> None:
+    def _begin(self, connection: StagedConnection, wanted: _Read, place: Staged) -> None:
         def post(read: Future[None]) -> None:
             with suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._ended, connection, place, read, arrived)
+                self._loop.call_soon_threadsafe(self._ended, connection, wanted, place, read)
 
         connection.chunks += 1
-        read = connection.reader.read(job.result.offset, place.span(job.size_bytes))
+        read = connection.reader.read(wanted.offset, place.span(wanted.size_bytes))
         too_slow = f"a chunk took more than {self._timeout_s:g} s"
-        self._timers[read] = self._loop.call_later(self._timeout_s, self._lost, connection.link, too_slow)
+        self._timers[read] = self._loop.call_later(self._timeout_s, wanted.failed, too_slow)
         read.add_done_callback(post)
-        arrived.add_done_callback(lambda _: read.cancel())
+        wanted.arrived.add_done_callback(lambda _: read.cancel())
 
-    def _ended(
-        self, connection: StagedConnection, place: Staged, read: Future[None], arrived: asyncio.Future[Arrival]
-    ) -> None:
+    def _ended(self, connection: StagedConnection, wanted: _Read, place: Staged, read: Future[None]) -> None:
         self._timers.pop(read).cancel()
-        release = partial(self._release, connection, place)
+        release, arrived = partial(self._release, connection, place), wanted.arrived
         if not read.cancelled() and (error := read.exception()) is not None:
-            self._lost(connection.link, f"its data connection failed: {error}")
+            wanted.failed(f"its data connection failed: {error}")
             arrived.cancel()
-        release() if arrived.cancelled() else arrived.set_result(Arrival(lambda: place, release))
+        release() if arrived.done() else arrived.set_result(Arrival(lambda: place, release))
 
     def _release(self, connection: StagedConnection, place: Staged) -> None:
         connection.chunks -= 1

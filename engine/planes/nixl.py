@@ -3,32 +3,43 @@
 from __future__ import annotations
 
 from contextlib import AsyncExitStack
+from functools import partial
 
 from kvferry.engine.copy.device import Device
-from kvferry.engine.copy.memory import Region
-from kvferry.engine.planes.connection import Connection
-from kvferry.engine.planes.inbound import StagedConnection
+from kvferry.engine.planes.connection import Connection, staging_area
+from kvferry.engine.planes.inbound import InboundStaging, StagedConnection
 from kvferry.engine.planes.plane import Plane
 from kvferry.engine.protocol.actions import Attach
+from kvferry.engine.protocol.messages import Area
+from kvferry.transport import codec
+from kvferry.transport.codec import Record
 from kvferry.transport.nixl import NixlAgent
 from kvferry.transport.threads import in_thread
+
+
+class NixlDescription(Record, frozen=True):
+    area: Area
+    staging: bytes
 
 
 class NixlPlane(Plane):
     name = "nixl"
 
     _agent: NixlAgent
+    _inbound: InboundStaging
 
     @classmethod
-    def allocate(cls, device: Device, size_bytes: int, name: str, warm_bytes: int) -> Region:
+    def area(cls, device: Device) -> Area:
         """NIXL reads a GPU's memory, so the bytes need not pass through the host's."""
-        return super().allocate(device, size_bytes, name, warm_bytes) if device.is_host else device.allocate(size_bytes)
+        return staging_area(on_device=not device.is_host)
 
     async def serve(self, stack: AsyncExitStack) -> bytes:
-        setup = self.setup
-        self._agent = NixlAgent(setup.outbound.tensor, setup.inbound.region.tensor, loopback=not setup.guarded)
+        setup, area = self.setup, self.area(self.setup.device)
+        self._inbound = setup.inbound[area]
+        self._agent = NixlAgent(setup.outbound[area].tensor, self._inbound.region.tensor, loopback=not setup.guarded)
         stack.push_async_callback(in_thread, self._agent.close)
-        return await in_thread(self._agent.describe)
+        return codec.pack(NixlDescription(area, await in_thread(self._agent.describe)))
 
     async def connect(self, request: Attach, description: bytes) -> Connection:
-        return StagedConnection(self.name, request.link, self._agent.reader(description), self.setup.inbound)
+        sender, lost = codec.unpack(NixlDescription, description), partial(self.setup.lost, request.link)
+        return StagedConnection(self.name, sender.area, self._agent.reader(sender.staging), self._inbound, lost)

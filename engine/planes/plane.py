@@ -1,8 +1,9 @@
-"""What every data plane offers. A new plane is a subclass of `Plane`, and an entry in `connections.PLANES`."""
+"""What every data plane offers. A new plane is a subclass of `Plane`, and an entry in `choice.py`."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import ClassVar
@@ -13,9 +14,13 @@ from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.planes.connection import Connection
 from kvferry.engine.planes.inbound import InboundStaging
 from kvferry.engine.protocol.actions import Attach
+from kvferry.engine.protocol.messages import Area
 from kvferry.transport.address import Address, Tcp
 from kvferry.transport.auth import AuthListener
-from kvferry.transport.memory import SharedMemory
+
+
+class Elsewhere(OSError):
+    """The sender is not on this machine, or not this user's. For a plane within one machine, that is no fault."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,19 +29,21 @@ class PlaneSetup:
 
     pool: KVPool
     device: Device
-    outbound: Region
+    outbound: Mapping[Area, Region]
     """Staging that receivers read. What goes out and what comes in are apart, so neither can starve the other."""
-    inbound: InboundStaging
+    inbound: Mapping[Area, InboundStaging]
     control: Address
     data: Tcp | None
     """Where a plane may listen for other machines."""
     guarded: bool
     """Whether the engine has a secret, or its user's word that it needs none."""
+    lost: Callable[[int, str], None]
+    """Ends a link, for a reason."""
 
 
 class Plane(ABC):
     name: ClassVar[str]
-    maps_pools: ClassVar[bool] = False
+    in_place: ClassVar[bool] = False
     """Whether its receivers copy straight from a sender's memory, and need no staging of their own."""
 
     def __init__(self, setup: PlaneSetup) -> None:
@@ -44,13 +51,9 @@ class Plane(ABC):
         self.listener: AuthListener | None = None
 
     @classmethod
-    def allocate(cls, device: Device, size_bytes: int, name: str, warm_bytes: int) -> Region:
-        """Staging that this plane can use, whose first `warm_bytes` are backed already. It blocks."""
-        memory = SharedMemory.create(size_bytes, f"kvferry-staging-{name}")
-        if warm_bytes:
-            memory.commit(warm_bytes)
-        device.pin(memory)
-        return Region.shared(memory)
+    def area(cls, device: Device) -> Area:
+        """Where it needs its staging."""
+        return Area.HOST_STAGING
 
     @abstractmethod
     async def serve(self, stack: AsyncExitStack) -> bytes | None:

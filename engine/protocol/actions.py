@@ -11,7 +11,7 @@ from kvferry.engine.layout.plan import Route
 from kvferry.engine.layout.shard import Shard
 from kvferry.engine.layout.spec import CacheSpec
 from kvferry.engine.protocol.lifecycle import State
-from kvferry.engine.protocol.messages import Key, Message, Outcome, Result
+from kvferry.engine.protocol.messages import Area, Key, Message, Outcome, Result
 from kvferry.kernels.table import Int64s, Rows
 
 
@@ -57,9 +57,10 @@ class Job(Struct, frozen=True, eq=False):
 
 
 class Gather(Job, frozen=True):
-    """Digest the rows of a chunk, and copy them to this offset in staging if there is one."""
+    """Digest the rows of a chunk, and copy them to this offset in the area if that is staging."""
 
     chunk: int
+    area: Area
     offset: int | None
 
 
@@ -84,7 +85,7 @@ class SavePrefix(NamedTuple):
 
 
 class Revoke(NamedTuple):
-    """Report this transfer's jobs as failed at once, except one that is touching its pages now."""
+    """Report this transfer's jobs as failed at once, except those that are touching its pages now."""
 
     key: Key
 

@@ -15,7 +15,7 @@ from kvferry.engine.layout.shard import Shard
 from kvferry.engine.layout.spec import CacheSpec
 from kvferry.engine.protocol import limits
 from kvferry.engine.protocol.actions import Action, Dial, Send
-from kvferry.engine.protocol.messages import Member, Message
+from kvferry.engine.protocol.messages import Area, Member, Message
 from kvferry.engine.verdict import Evidence
 from kvferry.kernels.table import MAX_BLOCKS, MAX_DIGESTS
 
@@ -36,6 +36,8 @@ class Config:
     max_repairs: int
     chunk_bytes: int = limits.CHUNK_BYTES
     direct_chunk_bytes: int = 0  # what chunks from a mapped pool may grow to
+    device_chunk_bytes: int = 0  # the size of those that another GPU reads in place
+    staging_areas: frozenset[Area] = frozenset({Area.HOST_STAGING})
 
     @cached_property
     def member(self) -> Member:
@@ -63,9 +65,15 @@ class Config:
     def staging_bytes(self) -> int:
         return limits.STAGING_CHUNKS * self.slot_bytes
 
-    def most_bytes(self, direct: bool) -> int:
-        """How large this side lets a chunk grow."""
-        return max(self.chunk_bytes, self.direct_chunk_bytes) if direct else self.chunk_bytes
+    def outbound_bytes(self, area: Area) -> int:
+        """The size of the staging that receivers read, with its reserve."""
+        large_bytes = limits.DEVICE_STAGING_CHUNKS * self.device_chunk_bytes if area is Area.DEVICE_STAGING else 0
+        return max(self.staging_bytes, large_bytes) + self.reserve_bytes
+
+    def most_bytes(self, area: Area) -> int:
+        """How large this side lets a chunk be that is read in place."""
+        larger = {Area.POOL: self.direct_chunk_bytes, Area.DEVICE_STAGING: self.device_chunk_bytes}
+        return max(self.chunk_bytes, larger.get(area, 0))
 
     def parse_spec(self, wire: bytes) -> CacheSpec:
         """A peer's spec. Raises ValueError for anything else."""

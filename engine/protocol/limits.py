@@ -20,6 +20,11 @@ CHUNK_BYTES = 16 << 20
 DIRECT_CHUNK_BYTES = 64 << 20
 """A chunk costs each side about 0.25 ms besides its copy. Those that need no staging grow to this, to spread that."""
 
+DEVICE_CHUNK_BYTES = 128 << 20
+"""For chunks that another GPU reads in place. At 0.25 ms each, smaller ones could not fill an NVLink."""
+
+DEVICE_STAGING_CHUNKS = 4
+
 WINDOW_CHUNKS = 3.5
 """Unacknowledged bytes on one link. The half lets a small request pass a large one that has filled the rest."""
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 from kvferry.engine.verdict import Evidence, Reason
 from kvferry.transport.codec import Array, Codec, Count, Record, Seconds, Text
 
-WIRE_VERSION = 2
+WIRE_VERSION = 3
 
 
 class Role(StrEnum):
@@ -65,6 +65,14 @@ class Claim(Record, frozen=True, tag=2):
     fingerprint: Text
 
 
+class Area(StrEnum):
+    """Which of a sender's memory a receiver reads."""
+
+    POOL = "pool"  # which it has mapped, so it needs only digests and block ids
+    HOST_STAGING = "host"
+    DEVICE_STAGING = "device"
+
+
 class Span(NamedTuple):
     """Rows of a route's lanes, with a digest for each lane of each `cell` rows."""
 
@@ -83,7 +91,7 @@ class Fetch(Record, frozen=True, tag=3):
     attempt: Count
     tokens: Count
     key: bytes
-    direct: bool  # the receiver has mapped the sender's pool, and needs only digests and block ids
+    area: Area
     chunk_bytes: Count
     spans: Array[Span]
 
@@ -123,7 +131,7 @@ class Welcome(Record, frozen=True, tag=10):
 class Result(Record, frozen=True, tag=11):
     """Attests one chunk, once it has been read. A submission that failed has `size_bytes` 0.
 
-    The bytes lie at `offset` in the sender's staging or, for a direct fetch, in `blocks` of its pool.
+    The bytes lie in the area that the fetch named: at `offset` in staging, or in `blocks` of the pool.
     """
 
     id: Text

@@ -20,7 +20,7 @@ from kvferry.engine.protocol.group.settle import Settlement
 from kvferry.engine.protocol.lifecycle import State
 from kvferry.engine.protocol.messages import Decision, Key, Message, Outcome, Role
 from kvferry.engine.protocol.receive.receive import Receive
-from kvferry.engine.protocol.receive.senders import Senders
+from kvferry.engine.protocol.receive.senders import Reading, Senders
 from kvferry.engine.protocol.send.offer import Offer
 from kvferry.engine.protocol.send.save import Save
 from kvferry.engine.protocol.send.server import OfferServer
@@ -68,7 +68,7 @@ class Node:
             "parked_bytes": server.parked_bytes,
             "streams": server.chunks.pending,
             "in_flight": len(server.chunks.in_flight),
-            "staging_bytes": server.chunks.staging.used_bytes,
+            "staging_bytes": sum(arena.used_bytes for arena in server.chunks.staging.values()),
         }
 
     # The caller's side. A key must not be `used` yet.
@@ -174,8 +174,10 @@ class Node:
         elif link in self.server.clients:
             self.server.link_lost(link, detail)
 
-    def attached(self, link: int, *, direct: bool) -> None:
-        self.senders.attached(link, direct)
+    def attached(self, link: int, area: m.Area, *, in_place: bool) -> None:
+        """A link's data plane reads this area. Unless it does so in place, chunks must fit this side's staging."""
+        config = self.context.config
+        self.senders.attached(link, Reading(area, config.most_bytes(area) if in_place else config.chunk_bytes))
 
     def copied(self, job: Job, digests: Digests | None) -> None:
         """A job has stopped touching pages. No digests means that it failed or was revoked."""

@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from kvferry.engine.copy.device import Device
 from kvferry.engine.copy.memory import Region
 from kvferry.transport.threads import in_thread
 
@@ -27,13 +28,15 @@ class _Call(NamedTuple):
 
 
 class IoPool:
-    """Threads start with the first work, and staging takes memory only once it is touched.
+    """Threads start with the first work, and staging takes memory only once it is touched, or pinned for a GPU.
 
     A hung disk can't hold up the process's exit: the threads are daemons, unlike a ThreadPoolExecutor's, and a task
     that waits for one can always be cancelled. `on_quiet` is called whenever the last task or call has ended.
     """
 
-    def __init__(self, name: str, threads: int, staging_bytes: int, on_quiet: Callable[[], None]) -> None:
+    def __init__(
+        self, name: str, threads: int, device: Device, staging_bytes: int, on_quiet: Callable[[], None]
+    ) -> None:
         self._loop = asyncio.get_running_loop()
         self._name = f"kvferry-{name}"
         self._size = threads
@@ -46,6 +49,8 @@ class IoPool:
         self._tasks: set[asyncio.Task[Any]] = set()
         self.staging = Region.private(staging_bytes)
         self.bytes = self.staging.tensor.numpy()
+        self._pinning = threading.Lock()
+        self._pin: Callable[[], None] | None = partial(device.pin, self.staging)
 
     @property
     def quiet(self) -> bool:
@@ -119,6 +124,10 @@ class IoPool:
             self._on_quiet()
 
     def _serve(self) -> None:
+        with self._pinning:
+            if self._pin is not None:
+                self._pin()
+                self._pin = None
         while self._serve_one():
             pass
 

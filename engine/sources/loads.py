@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 
+from kvferry.engine.copy.device import Device
 from kvferry.engine.extent import HOLE, Snapshot, blocks_of
 from kvferry.engine.layout.plan import parse_route
 from kvferry.engine.protocol.context import Context, chunk_stop
@@ -51,6 +52,7 @@ class Loads:
     def __init__(
         self,
         context: Context,
+        device: Device,
         source: Source,
         address: str,
         reply: Callable[[Message], None],
@@ -60,7 +62,7 @@ class Loads:
         self._counters = context.counters
         self._source, self._address, self._reply = source, address, reply
         slot_bytes = config.slot_bytes + -config.slot_bytes % ALIGN_BYTES
-        self._io = IoPool("load", _THREADS, _SLOTS * slot_bytes, on_quiet)
+        self._io = IoPool("load", _THREADS, device, _SLOTS * slot_bytes, on_quiet)
         self._turns = Turns(_MAX_ANSWERS)
         self.staging = self._io.staging
         self._route = lru_cache(1024)(partial(parse_route, spec=config.spec, shard=config.shard))

@@ -7,11 +7,11 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from kvferry.engine.copy.copier import Copier
+from kvferry.engine.copy.copier import Copier, PendingDigests
+from kvferry.engine.copy.device import Device, Mark
 from kvferry.engine.copy.memory import Bytes, Mapped, Staged
 from kvferry.engine.copy.queue import CopyQueue
 from kvferry.engine.extent import blocks_of
@@ -45,6 +45,7 @@ class Saves:
         self,
         context: Context,
         pool: KVPool,
+        device: Device,
         copier: Copier,
         copies: CopyQueue,
         sink: Sink,
@@ -56,7 +57,7 @@ class Saves:
         self._pool, self._copier, self._copies = pool, copier, copies
         self._sink, self._address, self._saved = sink, address, saved
         staging_bytes = max(self._chunk_bytes, sink.largest_piece_bytes) + _BATCH_PIECES * ALIGN_BYTES
-        self._io = IoPool("save", 1, staging_bytes, on_quiet)
+        self._io = IoPool("save", 1, device, staging_bytes, on_quiet)
         self._begun = Turns(_MAX_BEGUN)
         self._turn = Turns(1)
         self._tasks: dict[Key, asyncio.Task[Outcome]] = {}
@@ -125,7 +126,7 @@ class Saves:
         """Each piece's rows in staging, and the digests that were taken as they left the pages."""
         tail, gathered = request.snapshot.tail, []
 
-        def work(after: Sequence[Any]) -> Digests:
+        def work(after: Sequence[Mark]) -> PendingDigests:
             offset = 0
             for piece in pieces:
                 group, rows = piece.route.group, range(piece.rows.start, piece.rows.stop)
@@ -146,4 +147,4 @@ class Saves:
         self._copies.submit(request.key, work, ended.set_result)
         if await wait_uncancellable(ended) is None:
             raise OSError("the pages could not be read")
-        return gathered
+        return [(rows, digests.result()) for rows, digests in gathered]  # the last to be queued has completed

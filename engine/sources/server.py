@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from kvferry.engine.copy.copier import Copier
+from kvferry.engine.copy.device import Device
 from kvferry.engine.copy.queue import CopyQueue
 from kvferry.engine.extent import Snapshot
 from kvferry.engine.layout.pool import KVPool
@@ -46,13 +47,14 @@ class StoreServer:
         self,
         node: Node,
         pool: KVPool,
+        device: Device,
         copier: Copier,
         copies: CopyQueue,
         connections: Connections,
         events: Events[Message],
         saved: Callable[[Key, Outcome, int], None],
     ) -> None:
-        self._node, self._pool, self._copier, self._copies = node, pool, copier, copies
+        self._node, self._pool, self._device, self._copier, self._copies = node, pool, device, copier, copies
         self._connections, self._events, self._saved = connections, events, saved
         self._by_store: dict[Store, _Served] = {}
         self._by_key: dict[Key, _Served] = {}
@@ -117,9 +119,10 @@ class StoreServer:
         address = next(name for n in range(len(taken) + 1) if (name := f"{address}#{n}" if n else address) not in taken)
         link = self._node.add_store(address, store.spec)
         quiet = partial(self._fell_quiet, link)
-        loads = Loads(context, store.source(), store.address, partial(_reply, self._events, link), quiet)
+        loads = Loads(context, self._device, store.source(), store.address, partial(_reply, self._events, link), quiet)
+        sink = store.sink(self._pool)
         saves = Saves(
-            context, self._pool, self._copier, self._copies, store.sink(self._pool), store.address, self._saved, quiet
+            context, self._pool, self._device, self._copier, self._copies, sink, store.address, self._saved, quiet
         )
         self._connections.add(link, MappedConnection(address.partition(":")[0], loads.staging))
         served = self._by_store[store] = self.by_link[link] = _Served(store, address, link, loads, saves)

@@ -1,1 +1,1 @@
-from transports import nixl, transport  # noqa: F401
+from transports import gpu, gpu_transport, nixl, transport  # noqa: F401

@@ -64,24 +64,24 @@ async def test_the_lacking_rows_are_written_and_nothing_else(transport, source, 
 
 
 @pytest.mark.parametrize("spec", [SPEC, WINDOWED, RECURRENT], ids=["attention", "windowed", "recurrent"])
-async def test_resharding(transport, spec):
+async def test_resharding(gpu_transport, spec):
     async with (
-        open_side(spec, 2, pool=CUDA, transport=transport) as prefill,
-        open_side(spec, 3, pool=CUDA, transport=transport) as decode,
+        open_side(spec, 2, pool=CUDA, transport=gpu_transport) as prefill,
+        open_side(spec, 3, pool=CUDA, transport=gpu_transport) as decode,
     ):
         assert clean(await ferry(prefill, decode))
 
 
-async def test_a_request_larger_than_staging(transport):
+async def test_a_request_larger_than_staging(gpu_transport):
     spec = CacheSpec.attention(model="wide@1", layers=32, kv_heads=8, head_dim=128, dtype=torch.bfloat16)
-    options = {"pool": CUDA | {"num_blocks": 64}, "transport": transport, "timeout_s": 60}
+    options = {"pool": CUDA | {"num_blocks": 64}, "transport": gpu_transport, "timeout_s": 60}
     async with open_side(spec, **options) as prefill, open_side(spec, **options) as decode:
         assert clean(await ferry(prefill, decode, length=1000))
 
 
 @pytest.mark.parametrize("kind", ["skip", "truncate", "misroute", "flip_bit", "stale"])
-async def test_a_fault_is_repaired(transport, kind):
-    options = {"pool": CUDA, "transport": transport, "chunk_bytes": BLOCK_BYTES}
+async def test_a_fault_is_repaired(gpu_transport, kind):
+    options = {"pool": CUDA, "transport": gpu_transport, "chunk_bytes": BLOCK_BYTES}
     plan = FaultPlan({kind: 0.5}, seed=0, limit=1)
     async with open_side(**options) as prefill, open_side(faults=plan, **options) as decode:
         verdict = await ferry(prefill, decode)
@@ -124,10 +124,10 @@ def test_a_blocking_engine_follows_the_stream_of_the_calling_thread():
     assert TRUTH.holds(pools[1], extent)
 
 
-async def test_a_transfer_neither_allocates_nor_compiles_nor_waits_for_later_kernels(transport, monkeypatch):
+async def test_a_transfer_neither_allocates_nor_compiles_nor_waits_for_later_kernels(gpu_transport, monkeypatch):
     import triton
 
-    compiled, options = [], {"pool": CUDA, "transport": transport}
+    compiled, options = [], {"pool": CUDA, "transport": gpu_transport}
     async with open_side(**options) as prefill, open_side(**options) as decode:
         sources, extents = prefill.extents(TOKENS, TRUTH), decode.extents(TOKENS)
         monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **details: compiled.append(details["repr"]))
@@ -143,10 +143,10 @@ async def test_a_transfer_neither_allocates_nor_compiles_nor_waits_for_later_ker
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
-async def test_between_two_devices(transport):
+async def test_between_two_devices(gpu_transport):
     async with (
-        open_side(pool={"device": "cuda:1"}, transport=transport) as one,
-        open_side(pool={"device": "cuda:0"}, transport=transport) as other,
+        open_side(pool={"device": "cuda:1"}, transport=gpu_transport) as one,
+        open_side(pool={"device": "cuda:0"}, transport=gpu_transport) as other,
     ):
         assert clean(await ferry(one, other, "there"))
         assert clean(await ferry(other, one, "back", seed=5))

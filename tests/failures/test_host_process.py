@@ -164,11 +164,12 @@ async def test_the_sockets_are_private_and_shared_memory_can_be_neither_written_
 
     own = memories()
     await aftermath(prefill, decode)
-    [fd] = memories() - own
-    assert (stat.S_IMODE(os.fstat(fd).st_mode), os.get_inheritable(fd)) == (0o400, False)
-    assert fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
-    with pytest.raises(PermissionError):
-        mmap.mmap(fd, 4096, mmap.MAP_SHARED, mmap.PROT_WRITE)
+    staging, pool = memories() - own
+    for fd in staging, pool:
+        assert (stat.S_IMODE(os.fstat(fd).st_mode), os.get_inheritable(fd)) == (0o400, False)
+        assert fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+        with pytest.raises(PermissionError):
+            mmap.mmap(fd, 4096, mmap.MAP_SHARED, mmap.PROT_WRITE)
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can play a second user")

@@ -133,7 +133,7 @@ async def test_20000_frames_with_unknown_ids_fill_no_table_past_its_limit(cast, 
         await tell(sock, m.Release(f"released-{number}", 1, m.Outcome(0, Reason.CANCELLED)))
         await tell(sock, m.Ack(number))
         await tell(sock, m.Claim(f"claimed-{number}", 1, SPEC.fingerprint))
-        await tell(sock, m.Fetch(f"fetched-{number}", 1, SPEC.fingerprint, 0, 16, b"key", False, 1 << 20, ()))
+        await tell(sock, m.Fetch(f"fetched-{number}", 1, SPEC.fingerprint, 0, 16, b"key", m.Area.POOL, 1 << 20, ()))
     async with asyncio.timeout(60):
         while len(refusals) < 9000:
             refusals += [each for each in CODEC.decode(await sock.recv()) if isinstance(each, m.Refuse)]

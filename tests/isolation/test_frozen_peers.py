@@ -52,7 +52,7 @@ async def test_a_sender_serves_a_healthy_receiver_beside_64_frozen_ones(transpor
             await until(lambda: sender.stats()["staging_used_bytes"] > 128 << 20)
             assert await moves(sender, healthy)
             assert not any(handle.done() for handle in stuck)
-            assert sender.stats()["staging_bytes"] == (256 + 48) << 20
+            assert sender.stats()["staging_bytes"] == (128 + 48 + 128 * (transport == "tcp")) << 20
 
 
 @pytest.mark.parametrize(("transport", "count"), [("tcp", 64), ("nixl", 10)])

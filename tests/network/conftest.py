@@ -1,1 +1,1 @@
-from transports import nixl, transport  # noqa: F401
+from transports import gpu, nixl, transport  # noqa: F401

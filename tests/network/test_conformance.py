@@ -1,6 +1,7 @@
 """What every transport must do, faults included. `ferry` checks each admitted token against the oracle."""
 
 import asyncio
+import contextlib
 import gc
 import threading
 import time
@@ -13,12 +14,35 @@ from support import BLOCK_BYTES, RECURRENT, SPEC, WINDOWED, agreed, ferry, open_
 from kvferry.engine import CacheSpec
 from kvferry.transport.faults import KINDS, FaultPlan
 
+PATHS = [
+    pytest.param((name, where), id=name if where == "host" else f"{name}-{where}", marks=marks)
+    for where, marks in {"host": (), "stand_in": pytest.mark.stand_in, "gpu": pytest.mark.gpu}.items()
+    for name in ("cuda", "shm", "tcp", "nixl")
+    if (name, where) != ("cuda", "host")
+]
+
+
+@pytest.fixture(params=PATHS)
+def path(request):
+    """A transport, and where the pools are."""
+    transport, where = request.param
+    if transport == "nixl":
+        request.getfixturevalue("nixl")
+    with request.getfixturevalue("gpu").hosting() if where == "stand_in" else contextlib.nullcontext():
+        yield request.param
+
 
 @pytest.fixture
-def side(transport):
-    def open_one(*arguments, **options):
-        defaults = {"transport": transport, "chunk_bytes": BLOCK_BYTES, "timeout_s": 30}
-        return open_side(*arguments, **defaults | options)
+def transport(path):
+    return path[0]
+
+
+@pytest.fixture
+def side(path):
+    def open_one(*arguments, pool=None, **options):
+        defaults = {"transport": path[0], "chunk_bytes": BLOCK_BYTES, "timeout_s": 30}
+        device = "cuda" if path[1] == "gpu" else "cpu"
+        return open_side(*arguments, pool={"device": device} | (pool or {}), **defaults | options)
 
     return open_one
 

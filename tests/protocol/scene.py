@@ -23,6 +23,7 @@ class Scene(World):
     def __init__(self, senders=1, receivers=1, *, tamper=None, script=(), spec="full", max_repairs=0, seed=0):
         super().__init__(seed)
         self.spec, self.max_repairs, self.chunk_bytes, self.lease_s = SPEC_NAMED[spec], max_repairs, CHUNK_BYTES, 2.0
+        self.device_chunk_bytes = CHUNK_BYTES
         self.tamper, self.script = tamper or (lambda end, message: [message]), list(script)
         self.frame_faults, self._mishaps, self.network = 1, (), _Wire(self)
         self.prefill, self.decode = self._sides = Side(self, "P", (senders, 1)), Side(self, "D", (receivers, 1))
@@ -30,8 +31,9 @@ class Scene(World):
         for side in self._sides:
             for rank in range(len(side.processes)):
                 side.boot(rank)
-                side.processes[rank].node.server.chunks.staging = Arena(1 << 20)
-                side.processes[rank].node.server.chunks.reserve_bytes = 0
+                chunks = side.processes[rank].node.server.chunks
+                chunks.staging = {area: Arena(1 << 20) for area in chunks.staging}
+                chunks.reserve_bytes = 0
 
     def fault(self, chance, kinds):
         return self.script.pop(0) if self.script and self.script[0] in kinds else None

@@ -67,7 +67,7 @@ def run_dry(node, rng):
             if isinstance(action, a.Job):
                 node.copied(action, rng.choice([None, np.zeros((action.rows.cells, len(action.route.lanes)), "u8")]))
             elif isinstance(action, a.Attach):
-                node.attached(action.link, direct=rng.random() < 0.5)
+                node.attached(action.link, rng.choice(list(m.Area)), in_place=True)
             elif isinstance(action, a.Send):
                 assert [CODEC.decode(frame) for frame in CODEC.encode([action.message])] == [[action.message]]
 

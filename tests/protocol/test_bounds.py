@@ -42,7 +42,7 @@ def exchange(sender, receiver):
                     case a.Job():
                         node.copied(action, np.ones((action.rows.cells, len(action.route.lanes)), dtype=np.uint64))
                     case a.Attach():
-                        node.attached(action.link, direct=True)
+                        node.attached(action.link, m.Area.POOL, in_place=True)
                     case a.Finish():
                         outcomes.append(action.outcome)
             for frame in CODEC.encode(messages):

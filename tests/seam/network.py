@@ -3,8 +3,8 @@
 import threading
 from types import SimpleNamespace
 
-from kvferry.engine.planes import shm
-from kvferry.transport import address, auth, channel, forks, tcp
+from kvferry.engine.planes import descriptors
+from kvferry.transport import address, auth, channel, codec, forks, nixl, tcp
 from kvferry.transport.security import Keys
 
 
@@ -20,7 +20,18 @@ def leave_sockets_open_in_forks():
 
 def refuse_shared_memory(monkeypatch):
     """Senders hang up on a receiver that asks for their memory."""
-    monkeypatch.setattr(shm, "_share", lambda memories, sock: sock.close())
+    monkeypatch.setattr(descriptors, "_share", lambda openers, sock: sock.close())
+
+
+def keep_receivers_waiting_for_memory(monkeypatch, sockets):
+    """Senders put the socket of a receiver that asks for their memory in this list, and say nothing."""
+    monkeypatch.setattr(descriptors, "_share", lambda openers, sock: sockets.append(sock))
+
+
+def garble_nixl_metadata(monkeypatch):
+    """Senders describe a NIXL agent that UCX can't reach."""
+    nobody = codec.pack(nixl.RemoteStaging("nobody", b"nothing", 0, 1 << 30, None))
+    monkeypatch.setattr(nixl.NixlAgent, "describe", lambda self: nobody)
 
 
 def allow_one_thread(monkeypatch, owner):

@@ -19,6 +19,7 @@ class Crowd(World):
         super().__init__(seed, trace=trace)
         self.chunk_faults = self.twin_faults = self.copy_faults = self.frame_faults = 0
         self._mishaps, self.lease_s = (), 1.0
+        self.staging_areas = (self.pick(self.staging_areas),)  # so that all peers compete for the same
 
     def run(self):
         receivers = [Side(self, f"D{n}-", (1, 1)) for n in range(self.pick((1, 3, 9, 64)))]
@@ -43,7 +44,7 @@ class Crowd(World):
     def _shrink_staging(self, chunks):
         """In proportion to the simulator's rows."""
         chunks.reserve_bytes = limits.RESERVED_LINKS * _SMALLEST_CHUNK_BYTES
-        chunks.staging = Arena(2048 + chunks.reserve_bytes, first_byte=0)
+        chunks.staging = {area: Arena(2048 + chunks.reserve_bytes, first_byte=0) for area in chunks.staging}
 
     def _ask_and_freeze(self, receivers, senders):
         text = Text(list(range(MAX_TOKENS)))

@@ -8,7 +8,7 @@ from sim_network import End
 from sim_store import Store
 
 from kvferry.engine.protocol import actions as a
-from kvferry.engine.protocol.messages import Fetch, Outcome
+from kvferry.engine.protocol.messages import Area, Fetch, Outcome
 from kvferry.engine.protocol.node import Node
 from kvferry.engine.verdict import Reason
 from kvferry.transport.arena import Arena
@@ -36,12 +36,13 @@ class Process:
         self.skew_s = 7200 * random()
         self.ends = {}
         self._numbers = itertools.count(1)
-        self._direct = {}
+        self._areas = {}
         self.jobs = {}  # not reported yet; True while one can still be revoked
         self._wake_s = None
         self.node = Node(config)
         if random() < 0.5:  # so small that requests compete for it
-            self.node.server.chunks.staging = Arena(256 * (1 + int(8 * random())), first_byte=0)
+            for area in world.staging_areas:
+                self.node.server.chunks.staging[area] = Arena(256 * (1 + int(8 * random())), first_byte=0)
             self.node.server.chunks.reserve_bytes = 0
         world.network.listen(config.address, self)
         self.post(0, self.node.fire_timers)
@@ -165,8 +166,10 @@ class Process:
         if not end.far.process.alive or self.world.fault(self.world.frame_faults, ("failed attach",)):
             self.lost(end, "its data plane did not answer")
         elif end.open:
-            self._direct[end.number] = direct = self.random() < 0.5
-            self.node.attached(end.number, direct=direct)
+            area = self._areas[end.number] = (
+                Area.POOL if self.random() < 0.4 else self.world.pick(self.world.staging_areas)
+            )
+            self.node.attached(end.number, area, in_place=area is Area.POOL or self.random() < 0.5)
 
     def _begin(self, job):
         work, call = _Work(job), self.world.referee.began(self, job)
@@ -200,17 +203,17 @@ class Process:
     def _read(self, job):
         values = self.pool.read(job.route, job.blocks, job.rows)
         if type(job) is a.Gather and job.offset is not None:
-            self.staging[job.offset] = values
+            self.staging[job.area, job.offset] = values
         return digest(values, job.route.lanes, job.rows)
 
     def _scatter(self, job):
         pool, route, rows = self.pool, job.route, job.rows
         far = self.ends[job.link].far.process if job.link in self.ends else self.store
         shape = rows.stop - rows.start, route.row_bytes // 8
-        if self._direct.get(job.link):
+        if (area := self._areas.get(job.link)) is Area.POOL:
             values = far.pool.read(route, np.frombuffer(job.result.blocks, dtype=np.int64), rows)
         else:
-            values = far.staging[job.result.offset]
+            values = far.staging[job.result.offset if far is self.store else (area, job.result.offset)]
         fault = self.world.fault(self.world.chunk_faults, ("flipped bit", "stray write", "torn write"))
         if values.shape != shape or fault in ("stray write", "torn write"):
             values = pool.noise(shape[0])[:, : shape[1]]

@@ -13,6 +13,7 @@ from sim_process import Process
 from sim_referee import Referee, Violation
 
 from kvferry.engine.protocol.context import Config
+from kvferry.engine.protocol.messages import Area
 
 TIMEOUT_S = 1.0
 _LAYOUTS = [(1, 1)] * 7 + [(2, 1)] * 6 + [(1, 2)] * 4 + [(3, 1), (4, 1), (2, 2)]  # tensor ranks, pipeline stages
@@ -49,6 +50,8 @@ class Side:
             max_repairs=world.max_repairs,
             chunk_bytes=world.chunk_bytes,
             direct_chunk_bytes=2 * world.chunk_bytes,
+            device_chunk_bytes=world.device_chunk_bytes,
+            staging_areas=frozenset(world.staging_areas),
         )
         self.processes[rank] = Process(world, self, config, pool)
 
@@ -90,6 +93,7 @@ class World:
         self.spec = self.pick(SPECS)
         self.lease_s, self.max_repairs = self.pick((0.4, 1.0, 1.0)), self.pick((0, 1, 2, 2))
         self.chunk_bytes = self.pick((256, 256, 512, 1024, 4096, 4096))
+        self.device_chunk_bytes, self.staging_areas = 3 * self.chunk_bytes, (Area.HOST_STAGING, Area.DEVICE_STAGING)
         # Each seed has its own mix, so that rare faults are not always hidden behind common ones.
         self._calm = self.random() < 0.08
         sparing = self.pick((0, 0, 0.5, 0.75))

@@ -250,7 +250,7 @@ def test_only_a_producers_finished_prompt_is_offered(start, role, status, comput
     prefill.admit(request)
     prefill.compute(request, computed)
     assert prefill.finish(request, status) == (False, {"do_remote_prefill": False, "do_remote_decode": False})
-    assert prefill.scheduler.take_commands() == []
+    assert not prefill.scheduler.has_commands()
 
 
 def saved(start, store, length=100):

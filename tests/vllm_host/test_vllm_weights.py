@@ -111,7 +111,7 @@ def test_a_load_that_was_verified_before_a_change_is_refused(start):
     prefill, decode, offered = start(), start(), Request(40, ASK)
     request = Request(40, prefill.prefill(offered))
     decode.admit(request)
-    decode.workers[0].run(decode.scheduler.take_commands())
+    decode.workers[0].after_forward(decode.scheduler.take_commands())
     while decode.workers[0].engine.stats()["receives"] != {"verified": 1}:
         time.sleep(0.001)
     decode.core.call("update_weights", checkpoint(1))

@@ -1,5 +1,6 @@
 """Stand-ins for the vLLM objects that the connector reads, and an instance that calls its halves as vLLM does."""
 
+import copy
 import dataclasses
 import random
 import time
@@ -246,10 +247,13 @@ class Instance:
         for worker in self.workers:
             worker.engine.close()
 
-    def step(self):
-        commands = self.scheduler.take_commands()
+    def step(self, *scheduled, forward=bytes):
+        """`forward` queues the pass for the requests that are scheduled."""
+        step = self.scheduler.take_commands([request.request_id for request in scheduled])
         for worker in self.workers:
-            worker.run(commands)
+            worker.before_forward(commands := copy.copy(step))
+            forward()
+            worker.after_forward(commands)
             progress = worker.poll()
             self.reports.update([*progress.handed_over, *progress.loaded])
             self.failed |= progress.failed

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import NamedTuple, Self, TypeAlias
 
 NULL_BLOCK = 0
 """What vLLM puts in a block table where a sliding window has moved on."""
@@ -46,11 +47,15 @@ class Drop(NamedTuple):
 
 
 class HandOver(NamedTuple):
-    """A request has ended. Report it once it has been offered and saved; each of those is an id and an extent."""
+    """A request has ended. Report it once it has been offered and saved; each of those is an id and an extent.
+
+    Its blocks are written once the instance's first `passes` forward passes have run.
+    """
 
     request: str
     offer: tuple[str, RequestBlocks] | None
     save: tuple[str, RequestBlocks] | None
+    passes: int | None = None
 
 
 class ChangeWeights(NamedTuple):
@@ -60,3 +65,19 @@ class ChangeWeights(NamedTuple):
 
 
 Command: TypeAlias = QueueReceive | Load | Drop | HandOver | ChangeWeights
+
+
+@dataclass
+class StepCommands:
+    """`passes` counts the forward passes of earlier steps. `early` need not wait until this step's has been queued."""
+
+    passes: int
+    early: list[HandOver]
+    late: list[Command]
+
+    @classmethod
+    def of(cls, passes: int, commands: list[Command]) -> Self:
+        if any(isinstance(command, ChangeWeights) for command in commands):  # then their order matters
+            return cls(passes, [], commands)
+        early = [command for command in commands if isinstance(command, HandOver)]
+        return cls(passes, early, [command for command in commands if not isinstance(command, HandOver)])

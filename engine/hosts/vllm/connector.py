@@ -16,7 +16,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.worker.worker_base import WorkerBase
 
 from kvferry.engine.hosts.vllm import layout
-from kvferry.engine.hosts.vllm.commands import Command
+from kvferry.engine.hosts.vllm.commands import StepCommands
 from kvferry.engine.hosts.vllm.names.identity import numerics_of, weights_of
 from kvferry.engine.hosts.vllm.names.salts import Salts, hashes_media
 from kvferry.engine.hosts.vllm.names.watch import WeightWatch, calling
@@ -32,7 +32,7 @@ log = init_logger("vllm.kvferry")
 
 @dataclass
 class Step(base.KVConnectorMetadata):  # type: ignore[misc]
-    commands: list[Command]
+    commands: StepCommands
 
 
 @dataclass
@@ -107,7 +107,7 @@ class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         return {source: num_external_tokens} if num_external_tokens else {}
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
-        return Step(self._scheduler.take_commands())
+        return Step(self._scheduler.take_commands(scheduler_output.num_scheduled_tokens))
 
     def has_pending_push_work(self) -> bool:
         return self._scheduler.has_commands()
@@ -145,8 +145,12 @@ class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         engine = self._half.engine
         return Ready(engine.pool.spec.to_dict(), engine.address, engine.incarnation)
 
+    def handle_preemptions(self, kv_connector_metadata: Step) -> None:
+        """Both model runners call this on each step, before they queue its forward pass."""
+        self._half.before_forward(kv_connector_metadata.commands)
+
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        self._half.run(self._get_connector_metadata().commands)
+        self._half.after_forward(self._get_connector_metadata().commands)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """No forward pass waits for a load."""

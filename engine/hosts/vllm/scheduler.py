@@ -6,7 +6,7 @@ import logging
 import math
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -20,6 +20,7 @@ from kvferry.engine.hosts.vllm.commands import (
     Load,
     QueueReceive,
     RequestBlocks,
+    StepCommands,
 )
 from kvferry.engine.hosts.vllm.handshake import Offered, Ticket, read_offered, read_ticket, write_ticket
 from kvferry.engine.hosts.vllm.names.salts import Inputs, Salts, set_cache_salt
@@ -52,6 +53,7 @@ class Tracked:
     stored_tokens: int | None = None  # None until the store has answered, and 0 once it has had its one try
     from_store: bool = False
     salt: bytes = b""  # of what the last match found
+    passes: int | None = None  # how many had been scheduled with the last that computes its tokens
     outdated: bool = False  # it held KV when the weights changed
     partial_blocks: dict[int, int] = field(default_factory=dict)  # by group: where a load left a block incomplete
 
@@ -94,17 +96,22 @@ class SchedulerHalf:
         self._failed: dict[str, bool] = {}  # queued after a failed load: whether each was offered another
         self._ended: list[tuple[Tracked, float, HandOver]] = []  # with when each ended, until its salt is confirmed
         self._commands: list[Command] = []
+        self._passes = 0
 
     def has_commands(self) -> bool:
         self._release_if_paused()
         return bool(self._commands or self._ended)
 
-    def take_commands(self) -> list[Command]:
+    def take_commands(self, scheduled: Collection[str] = ()) -> StepCommands:
+        """For a step that computes tokens of these requests."""
         self._follow_weights()
         self._release_if_paused()
         self._ended = [ended for ended in self._ended if not self._hand_over(*ended)]
-        commands, self._commands = self._commands, []
-        return commands
+        step, self._commands = StepCommands.of(self._passes, self._commands), []
+        self._passes += bool(scheduled)
+        for request_id in scheduled:
+            self._requests[request_id].passes = self._passes
+        return step
 
     def added(self, request: Any) -> None:
         self._follow_weights()
@@ -190,7 +197,7 @@ class SchedulerHalf:
         offer, params = self._offer(tracked, blocks, computed)
         save = self._save(tracked, blocks, computed)
         if offer or save:
-            self._ended.append((tracked, time.monotonic(), HandOver(request.request_id, offer, save)))
+            self._ended.append((tracked, time.monotonic(), HandOver(request.request_id, offer, save, tracked.passes)))
         return bool(offer or save), params
 
     def _hand_over(self, tracked: Tracked, ended_s: float, command: HandOver) -> bool:
@@ -199,7 +206,7 @@ class SchedulerHalf:
             return False
         if tracked.outdated or not confirmed:  # the ticket is out, so its holder is told that the KV does not match
             offer = command.offer and (command.offer[0], command.offer[1]._replace(salt=_new_id().encode()))
-            command = HandOver(command.request, offer, None)
+            command = command._replace(offer=offer, save=None)
         self._commands.append(command)
         return True
 

@@ -21,8 +21,10 @@ from kvferry.engine.hosts.vllm.commands import (
     Load,
     QueueReceive,
     RequestBlocks,
+    StepCommands,
 )
 from kvferry.engine.hosts.vllm.metrics import Meter
+from kvferry.engine.hosts.vllm.passes import PassEvents
 from kvferry.engine.hosts.vllm.settings import Settings
 from kvferry.engine.layout.pool import KVPool
 from kvferry.transport.address import Tcp, parse
@@ -64,9 +66,21 @@ class WorkerHalf:
         self._store = None if settings.store_path is None else settings.open_store(pool.spec)
         self.engine = _join(settings, pool, rank)
         self.meter = Meter(self.engine, leads=rank.number == 0)
+        self._passes = PassEvents(pool.device)
         self._claims: dict[str, BlockingHandle] = {}
         self._loads: dict[str, PendingLoad] = {}
         self._sends: dict[str, list[BlockingHandle]] = {}
+
+    def before_forward(self, step: StepCommands) -> None:
+        """Queueing a pass can take as long as running it, so the sends start first."""
+        self._passes.queued(step.passes)
+        early, step.early = step.early, []
+        self.run(early)
+
+    def after_forward(self, step: StepCommands) -> None:
+        """Loads start only now, behind the zeroing of their blocks."""
+        self.before_forward(step)  # which does nothing the second time
+        self.run(step.late)
 
     def run(self, commands: Iterable[Command]) -> None:
         for command in commands:
@@ -128,11 +142,12 @@ class WorkerHalf:
                 handle.cancel()
 
     def _hand_over(self, command: HandOver) -> None:
-        handles = self._sends[command.request] = []
+        handles, written = self._sends.setdefault(command.request, []), self._passes.after(command.passes)
         if command.offer is not None:
-            handles.append(self.engine.send(command.offer[0], self._extent(command.offer[1])))
+            handles.append(self.engine.send(command.offer[0], self._extent(command.offer[1]), after=written))
         if command.save is not None and self._store is not None:
-            handles.append(self.engine.send(command.save[0], self._extent(command.save[1]), to=self._store))
+            save_id, extent = command.save
+            handles.append(self.engine.send(save_id, self._extent(extent), to=self._store, after=written))
 
     def _refuse(self, request: str, load: PendingLoad, progress: Progress) -> None:
         """Block ids let vLLM keep the verified prefix, but it takes them only for a model with one cache group."""

@@ -145,7 +145,7 @@ class Receive(Transfer):
         self._attempts.append(dict(fetches))
         for rank, fetch in fetches.items():
             link = self.sender.links[rank]
-            direct = self.sender.direct.get(link, False)
+            area, chunk_bytes = self.sender.reading(link)
             message = Fetch(
                 id=self.key.id,
                 owner=self._group.owner,
@@ -153,8 +153,8 @@ class Receive(Transfer):
                 attempt=len(self._attempts) - 1,
                 tokens=self._target,
                 key=self._prompt_key,
-                direct=direct,
-                chunk_bytes=self.config.most_bytes(direct),
+                area=area,
+                chunk_bytes=chunk_bytes,
                 spans=fetch.wire(),
             )
             self.context.send(link, message)
@@ -169,7 +169,7 @@ class Receive(Transfer):
 
     def on_result(self, link: int, rank: int, result: Result) -> None:
         fetch = self._open_fetch(rank, result.attempt)
-        most_bytes = max(self.config.slot_bytes, self.config.most_bytes(self.sender.direct.get(link, False)))
+        most_bytes = max(self.config.slot_bytes, self.sender.reading(link).chunk_bytes)
         place = None if fetch is None else fetch.place(result, most_bytes)
         if place is None:
             self.context.send(link, Ack(result.chunk))

@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Iterable
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from kvferry.engine.layout.plan import Route, plan
 from kvferry.engine.layout.shard import Shard
@@ -20,7 +20,7 @@ from kvferry.engine.layout.spec import CacheSpec
 from kvferry.engine.protocol import limits
 from kvferry.engine.protocol.actions import Attach, Hangup
 from kvferry.engine.protocol.context import Context, shard_of
-from kvferry.engine.protocol.messages import Hello, Key, Member, Message, Renew, Welcome
+from kvferry.engine.protocol.messages import Area, Hello, Key, Member, Message, Renew, Welcome
 from kvferry.engine.verdict import Evidence, Reason
 from kvferry.transport.address import is_single_use
 
@@ -39,6 +39,13 @@ class User(Protocol):
     def abort(self, reason: Reason, detail: str, evidence: tuple[Evidence, ...] = ()) -> None: ...
 
 
+class Reading(NamedTuple):
+    """What a link's data plane reads, and the largest chunk that it takes."""
+
+    area: Area
+    chunk_bytes: int
+
+
 class Sender:
     """A sending group, or a store, as this rank sees it."""
 
@@ -47,7 +54,7 @@ class Sender:
         self.address = address
         self.is_store = is_store
         self.links = {0: link}  # by the sender's rank
-        self.direct: dict[int, bool] = {}  # for the links whose data plane is open
+        self.readings: dict[int, Reading] = {}  # for the links whose data plane is open
         self.routes: tuple[Route, ...] = ()
         self.users: dict[User, float] = {}  # since when
         self.heard_s: dict[int, float] = {}  # by the sender's rank
@@ -69,6 +76,10 @@ class Sender:
     def incarnation(self) -> int | None:
         """None until it has answered."""
         return self.members[0].incarnation if self.members else None
+
+    def reading(self, link: int) -> Reading:
+        """A link with no data plane is asked for no rows, and needs no staging."""
+        return self.readings.get(link) or Reading(Area.POOL, self._context.config.chunk_bytes)
 
     def add(self, user: User) -> None:
         self.users[user] = self._context.now_s
@@ -98,7 +109,7 @@ class Sender:
             self.routes = plan(config.spec, config.shard, shards, spec)
 
     def wake(self) -> None:
-        self.ready = bool(self.routes) and all(self.links[route.sender] in self.direct for route in self.routes)
+        self.ready = bool(self.routes) and all(self.links[route.sender] in self.readings for route in self.routes)
         for user in list(self.users):
             user.connect()
 
@@ -129,7 +140,7 @@ class Senders:
         link = self._context.new_link()
         sender = self.by_address[address] = Sender(self._context, address, link, is_store=True)
         self.by_link[link] = sender, 0
-        sender.direct[link] = False
+        sender.readings[link] = Reading(Area.HOST_STAGING, self._context.config.chunk_bytes)
         sender.adopt(spec, [Shard()])
         sender.wake()
         return link
@@ -171,10 +182,10 @@ class Senders:
             link = sender.links[rank] = self._dial(sender.members[rank].address)
             self.by_link[link] = sender, rank
 
-    def attached(self, link: int, direct: bool) -> None:
+    def attached(self, link: int, reading: Reading) -> None:
         if link in self.by_link:
             sender, _ = self.by_link[link]
-            sender.direct[link] = direct
+            sender.readings[link] = reading
             sender.wake()
 
     def refused(self, link: int) -> None:

@@ -15,7 +15,7 @@ from kvferry.engine.layout.plan import Route
 from kvferry.engine.protocol import limits
 from kvferry.engine.protocol.actions import Gather
 from kvferry.engine.protocol.context import Context, chunk_stop
-from kvferry.engine.protocol.messages import Done, Fetch, Result
+from kvferry.engine.protocol.messages import Area, Done, Fetch, Result
 from kvferry.engine.protocol.send.offer import Client, Offer
 from kvferry.kernels.table import Digests, Rows
 from kvferry.transport.arena import Arena
@@ -68,11 +68,10 @@ class ChunkScheduler:
         self._shares: dict[Offer, _Share] = {}
         self.in_flight: dict[int, _Chunk] = {}
         self.reserve_bytes = context.config.reserve_bytes
-        self.staging = Arena(context.config.staging_bytes + self.reserve_bytes)
+        self.staging = {area: Arena(self._config.outbound_bytes(area)) for area in self._config.staging_areas}
 
-    @property
-    def _room_bytes(self) -> int:
-        return self.staging.free_bytes - self.reserve_bytes
+    def _room_bytes(self, area: Area) -> int:
+        return self.staging[area].free_bytes - self.reserve_bytes
 
     @property
     def pending(self) -> int:
@@ -164,27 +163,30 @@ class ChunkScheduler:
         return False
 
     def _next_chunk(self, stream: _Stream) -> tuple[int, Rows] | None:
-        # Growing by a quarter at a time, the digest of the next chunk never keeps the receiver waiting.
-        size = max(self._config.chunk_bytes, stream.begun_bytes // 4)
-        size = min(size, self._config.most_bytes(stream.fetch.direct), stream.fetch.chunk_bytes)
-        if not stream.fetch.direct:  # chunks shrink with the room, so each stalled peer takes less than the last
-            size = min(
-                size, max(self._room_bytes // 4, min(limits.RESERVED_CHUNK_BYTES, self.staging.free_bytes // 64))
-            )
+        size = self._chunk_bytes(stream)
         for index, start in stream.cursors.items():
             span, route = stream.fetch.spans[index], stream.routes[index]
             if start < (stop := min(span.stop, stream.offer.ready_rows(route))):
                 return index, Rows(start, chunk_stop(route, start, stop, span.cell, size), span.cell)
         return None
 
+    def _chunk_bytes(self, stream: _Stream) -> int:
+        area = stream.fetch.area
+        size = min(self._config.most_bytes(area), stream.fetch.chunk_bytes)
+        if area is Area.POOL:  # growing by a quarter at a time, the next digest never keeps the receiver waiting
+            return min(size, max(self._config.chunk_bytes, stream.begun_bytes // 4))
+        # Chunks shrink with the room, so each stalled peer takes less than the last.
+        least = min(limits.RESERVED_CHUNK_BYTES, self.staging[area].free_bytes // 64)
+        return min(size, max(self._room_bytes(area) // 4, least))
+
     def _submit(self, stream: _Stream, index: int, rows: Rows) -> bool:
-        route, offer, direct = stream.routes[index], stream.offer, stream.fetch.direct
+        route, offer, area = stream.routes[index], stream.offer, stream.fetch.area
         size, used = (rows.stop - rows.start) * route.row_bytes, self._used.get(stream.client, 0)
-        window = limits.WINDOW_CHUNKS * self._config.most_bytes(direct)
-        if used and used + size > (window if direct else min(window, self._room_bytes)):
+        window, staged = limits.WINDOW_CHUNKS * self._config.most_bytes(area), area is not Area.POOL
+        if used and used + size > (min(window, self._room_bytes(area)) if staged else window):
             return False
-        offset = None if direct else self.staging.take(size)
-        if offset is None and not direct:
+        offset = self.staging[area].take(size) if staged else None
+        if offset is None and staged:
             return False
         number = next(self._numbers)
         self.in_flight[number] = _Chunk(stream, index, size, offset)
@@ -198,7 +200,7 @@ class ChunkScheduler:
         offer.copies += 1
         name = route.group.name
         blocks = blocks_of(offer.snapshot.tables[name], range(rows.start, rows.stop), self._config.block_rows[name])
-        self._context.actions.append(Gather(offer.key, route, rows, blocks, number, offset))
+        self._context.actions.append(Gather(offer.key, route, rows, blocks, number, area, offset))
         return True
 
     def gathered(self, job: Gather, digests: Digests | None) -> None:
@@ -241,4 +243,4 @@ class ChunkScheduler:
         if not self._used[client]:
             del self._used[client]
         if chunk.offset is not None:
-            self.staging.give(chunk.offset)
+            self.staging[chunk.stream.fetch.area].give(chunk.offset)

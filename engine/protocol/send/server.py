@@ -12,6 +12,7 @@ from kvferry.engine.protocol.group.barrier import Barrier
 from kvferry.engine.protocol.group.membership import Membership
 from kvferry.engine.protocol.messages import (
     Ack,
+    Area,
     Ballot,
     Bye,
     Claim,
@@ -149,6 +150,8 @@ class OfferServer:
         offer.claim(client, request.owner)
         last = offer.fetches[client]
         if isinstance(request, Fetch) and (last is None or request.attempt > last.attempt):
+            if request.area is not Area.POOL and request.area not in self.chunks.staging:
+                raise Refusal(Reason.INCOMPATIBLE, f"the sender has no {request.area} staging")
             try:
                 routes = [self._route(span.lanes) for span in request.spans]
             except ValueError as error:
