@@ -3,12 +3,14 @@
     python -m benchmarks.transfer [--cases ABC] [--only NAME ...] [--rounds 3] [--chart FILE.svg] [--table FILE.md]
 
 The clock runs in the receiver, from telling the other processes to start until it knows that its pages are
-written. For kvferry that is the group's verdict. Every run's bytes are checked afterwards.
+written. For kvferry that is the group's verdict. Every contender is left idle for 10 ms before each
+run, as in a server, and every run's bytes are checked afterwards.
 """
 
 from __future__ import annotations
 
 import argparse
+import asyncio
 import os
 import sys
 import tempfile
@@ -23,7 +25,7 @@ from benchmarks.contenders.kvferry_engine import PRELOAD
 from benchmarks.contenders.setups import ENVIRONMENT, SETUPS
 from benchmarks.network import isolate
 from benchmarks.report import Sample
-from benchmarks.work import CASES, TIMEOUT_S, PoolContents
+from benchmarks.work import CASES, IDLE_S, TIMEOUT_S, PoolContents
 from kvferry.engine.cli.processes import MessagePipe, WorkerSet, receive_all
 
 _WARM_UP_RUNS = 2
@@ -47,6 +49,7 @@ async def run_contender(
         if process == 0:
             for pipe in peers:
                 pipe.receive()  # it is ready
+            await asyncio.sleep(IDLE_S)
             cpu_s, start_s = time.process_time(), time.perf_counter()
             for pipe in peers:
                 pipe.send()
@@ -94,6 +97,7 @@ def time_memcpy(case_name: str) -> list[Sample]:
     source = np.random.default_rng(0).integers(1 << 64, size=case.receiver_bytes // 8, dtype=np.uint64)
     target = ~source
     for _ in range(_WARM_UP_RUNS + case.runs):
+        time.sleep(IDLE_S)
         cpu_s, start_s = time.process_time(), time.perf_counter()
         target.data[:] = source.data
         samples.append(Sample(source.nbytes, time.perf_counter() - start_s, time.process_time() - cpu_s))

@@ -11,6 +11,9 @@ LAYERS, HEADS, HEAD_DIM = 32, 8, 128
 BLOCKS, BLOCK_TOKENS = 512, 16
 HEAD_BYTES = HEAD_DIM * 2
 
+IDLE_S = 0.01
+"""Before each timed transfer, so that threads fall asleep as they do in a server."""
+
 TIMEOUT_S = 120
 """How long a benchmark waits for its processes."""
 

@@ -15,9 +15,9 @@ import torch
 from benchmarks.contenders.one_sided import nixl_module
 from benchmarks.gpu.machine import Mode, synchronize
 from benchmarks.gpu.pages import BLOCK_BYTES, PAGE_BYTES, HostPages
-from benchmarks.gpu.transfers import IDLE_S, speeds
+from benchmarks.gpu.transfers import speeds
 from benchmarks.kernels import KernelCase, KernelWork, allocate
-from benchmarks.work import TIMEOUT_S
+from benchmarks.work import IDLE_S, TIMEOUT_S
 from kvferry.engine.cli.processes import MessagePipe
 from kvferry.kernels.select import load
 

@@ -17,12 +17,9 @@ import torch
 
 from benchmarks.gpu.machine import Mode, own_device, synchronize
 from benchmarks.gpu.pages import BLOCK_BYTES, HostPages
-from benchmarks.work import BLOCK_TOKENS
+from benchmarks.work import BLOCK_TOKENS, IDLE_S
 from kvferry.engine import Engine, Verdict
 from kvferry.engine.cli.processes import MessagePipe
-
-IDLE_S = 0.01
-"""Before each timed transfer, as in a server."""
 
 _MATMUL_S = 1.0
 

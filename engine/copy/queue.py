@@ -1,8 +1,8 @@
 """The one owner of every copy, from the protocol's request to its report.
 
 A copy waits for its bytes (a scatter only), then for the caller's stream, and then for its turn on the thread. Whatever
-it waits for may still call back after it was revoked, and the table then leaves it as it is. On a GPU the thread only
-queues the copy, and goes on to the next while the waiter sleeps until it has completed.
+it waits for may still call back after it was revoked, and the table then leaves it as it is. On a GPU a copy is only
+launched, and the next can follow while the waiter sleeps until it has completed.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from kvferry.engine.copy.thread import CopyThread
 from kvferry.engine.copy.waiter import DeviceWaiter
 from kvferry.engine.protocol.actions import Gather, Job, Scatter
 from kvferry.engine.protocol.messages import Area, Key, Role
-from kvferry.kernels.table import Digests
+from kvferry.kernels.table import CALLS_IN_FLIGHT, Digests
 from kvferry.transport.threads import wait_uncancellable
 
 log = logging.getLogger("kvferry")
@@ -77,6 +77,7 @@ class Arrival(NamedTuple):
 
     locate: Callable[[], Origin]
     release: Callable[[], None] = lambda: None
+    on_device: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -88,6 +89,7 @@ class _Copy:
     work: Work | None = None
     read: asyncio.Future[Arrival] | None = None
     arrival: Arrival | None = None
+    on_device: bool = False  # it touches no host memory, so launching it does not block
 
 
 class CopyQueue:
@@ -113,6 +115,8 @@ class CopyQueue:
         self._inline = inline
         self._inline_bytes = 0  # in this turn of the loop
         self._copies: dict[Key, dict[_Copy, None]] = {}
+        self._on_thread: set[_Copy] = set()
+        self._launched_here: set[_Copy] = set()
         self._lock = threading.Lock()  # the thread begins a copy while the loop may be revoking it
         self._thread = CopyThread()
         self._one_ended: asyncio.Future[None] | None = None
@@ -126,16 +130,16 @@ class CopyQueue:
             self._arrived(copy, job, read) if read.done() else read.add_done_callback(partial(self._arrived, copy, job))
         elif isinstance(job, Gather) and job.offset is not None:
             target = Staged(self._outbound[job.area], job.offset)
-            self.submit(job.key, partial(self._copier.gather, job, target), done, job.size_bytes)
+            work = partial(self._copier.gather, job, target)
+            self._gate_new(
+                _Copy(job.key, CopyState.GATED, job.size_bytes, done, work, on_device=target.region.on_device)
+            )
         else:
-            self.submit(job.key, partial(self._copier.digest, job), done, job.size_bytes)
+            self._gate_new(_Copy(job.key, CopyState.GATED, job.size_bytes, done, partial(self._copier.digest, job)))
 
-    def submit(
-        self, key: Key, work: Work, done: Callable[[Digests | None], None], size_bytes: int | None = None
-    ) -> None:
-        """Queue any work on a transfer's pages."""
-        copy = self._add(_Copy(key, CopyState.GATED, size_bytes, done, work))
-        self._gate.when_reached(key, partial(self._start, copy))
+    def submit(self, key: Key, work: Work, done: Callable[[Digests | None], None]) -> None:
+        """Queue any work on a transfer's pages, for the thread."""
+        self._gate_new(_Copy(key, CopyState.GATED, None, done, work))
 
     async def digest_sample(self, arrival: Arrival) -> Digests | None:
         """Read a sender's sample as a scatter would read a chunk. If cancelled, the arrival is still released."""
@@ -153,14 +157,18 @@ class CopyQueue:
 
     async def close(self) -> None:
         """Fail the copies that have not begun, and wait for those that have, even if cancelled."""
-        try:
-            while self._copies:  # the end of one can bring on another
-                self._one_ended = self._loop.create_future()
-                for key in list(self._copies):
-                    self.revoke(key)
-                await wait_uncancellable(self._one_ended)
-        finally:
-            await self._thread.close()
+        await wait_uncancellable(asyncio.create_task(self._close()))
+
+    async def _close(self) -> None:
+        while self._copies:  # the end of one can bring on another
+            self._one_ended = self._loop.create_future()
+            for key in list(self._copies):
+                self.revoke(key)
+            await self._one_ended
+        await self._thread.close()
+
+    def _gate_new(self, copy: _Copy) -> None:
+        self._gate.when_reached(copy.key, partial(self._start, self._add(copy)))
 
     def _add(self, copy: _Copy) -> _Copy:
         self._copies.setdefault(copy.key, {})[copy] = None
@@ -179,6 +187,7 @@ class CopyQueue:
                 self._end(copy, None)
         elif self._move(copy, CopyEvent.ARRIVED):
             arrival = copy.arrival = read.result()
+            copy.on_device = arrival.on_device
             copy.work = lambda after: self._copier.scatter(job, arrival.locate(), after)
             self._gate.when_reached(copy.key, partial(self._start, copy))
         else:
@@ -192,26 +201,31 @@ class CopyQueue:
             if not self._inline_bytes:
                 self._loop.call_soon(self._new_turn)
             self._inline_bytes += copy.size_bytes
-            if self._move(copy, CopyEvent.BEGUN):
-                self._finished(copy, self._perform(copy, marks))
+            self._perform(copy, marks, self._finished)
+        elif copy.on_device and not self._on_thread and len(self._launched_here) < CALLS_IN_FLIGHT:
+            self._launched_here.add(copy)  # a launch takes about as long as a trip to the thread
+            self._perform(copy, marks, self._finished)
         else:
-            self._thread.put(copy.key, partial(self._perform_on_thread, copy, marks))
+            self._on_thread.add(copy)
+            self._thread.put(copy.key, partial(self._perform, copy, marks, self._finished_on_thread))
 
     def _new_turn(self) -> None:
         self._inline_bytes = 0
 
-    def _perform_on_thread(self, copy: _Copy, marks: Sequence[Mark]) -> None:
+    def _perform(
+        self, copy: _Copy, marks: Sequence[Mark], finished: Callable[[_Copy, PendingDigests | None], None]
+    ) -> None:
         if not self._move(copy, CopyEvent.BEGUN):
             return
-        pending = self._perform(copy, marks)
+        assert copy.work is not None
+        pending = _unless_failed(copy, copy.work, marks)
         if pending is None or pending.ready:
-            self._loop.call_soon_threadsafe(self._finished, copy, pending)
+            finished(copy, pending)
         else:
             self._waiter.add(self, pending.result, partial(self._finished, copy, pending))
 
-    def _perform(self, copy: _Copy, marks: Sequence[Mark]) -> PendingDigests | None:
-        assert copy.work is not None
-        return _unless_failed(copy, copy.work, marks)
+    def _finished_on_thread(self, copy: _Copy, pending: PendingDigests | None) -> None:
+        self._loop.call_soon_threadsafe(self._finished, copy, pending)
 
     def _finished(self, copy: _Copy, pending: PendingDigests | None) -> None:
         self._move(copy, CopyEvent.FINISHED)
@@ -221,6 +235,8 @@ class CopyQueue:
         del self._copies[copy.key][copy]
         if not self._copies[copy.key]:
             del self._copies[copy.key]
+        self._on_thread.discard(copy)
+        self._launched_here.discard(copy)
         if copy.read is not None:
             copy.read.cancel()
         if copy.arrival is not None:

@@ -51,5 +51,5 @@ def staging_area(*, on_device: bool) -> Area:
 
 def _arrived(origin: Origin) -> asyncio.Future[Arrival]:
     arrived: asyncio.Future[Arrival] = asyncio.get_running_loop().create_future()
-    arrived.set_result(Arrival(lambda: origin))
+    arrived.set_result(Arrival(lambda: origin, on_device=isinstance(origin, Staged) and origin.region.on_device))
     return arrived

@@ -113,7 +113,7 @@ class FaultyConnection(Connection):
             elif kind == "delay":
                 outer.set_result(inner.result())
             else:
-                outer.set_result(inner.result()._replace(locate=partial(self._damaged, job, kind, inner.result())))
+                outer.set_result(Arrival(partial(self._damaged, job, kind, inner.result()), inner.result().release))
 
         inner = self._connection.read(job)
         inner.add_done_callback(pass_on)

@@ -155,7 +155,7 @@ class InboundStaging:
         if not read.cancelled() and (error := read.exception()) is not None:
             wanted.failed(f"its data connection failed: {error}")
             arrived.cancel()
-        release() if arrived.done() else arrived.set_result(Arrival(lambda: place, release))
+        release() if arrived.done() else arrived.set_result(Arrival(lambda: place, release, place.region.on_device))
 
     def _release(self, connection: StagedConnection, place: Staged) -> None:
         connection.chunks -= 1

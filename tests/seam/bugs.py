@@ -60,7 +60,9 @@ def finish_before_copies(monkeypatch):
 
 def reserve_no_staging(monkeypatch):
     """Any link may take any of a sender's staging."""
-    monkeypatch.setattr(ChunkScheduler, "_room_bytes", lambda self, area: self.staging[area].size_bytes)
+    monkeypatch.setattr(
+        ChunkScheduler, "_room_bytes", lambda self, stream: 2 * self.staging[stream.fetch.area].size_bytes
+    )
 
 
 def skip_the_vote(monkeypatch):

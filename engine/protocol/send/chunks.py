@@ -70,8 +70,9 @@ class ChunkScheduler:
         self.reserve_bytes = context.config.reserve_bytes
         self.staging = {area: Arena(self._config.outbound_bytes(area)) for area in self._config.staging_areas}
 
-    def _room_bytes(self, area: Area) -> int:
-        return self.staging[area].free_bytes - self.reserve_bytes
+    def _room_bytes(self, stream: _Stream) -> int:
+        """The staging that other links and the reserve leave to this one. It may fill three quarters of that."""
+        return self.staging[stream.fetch.area].free_bytes - self.reserve_bytes + self._used.get(stream.client, 0)
 
     @property
     def pending(self) -> int:
@@ -177,13 +178,13 @@ class ChunkScheduler:
             return min(size, max(self._config.chunk_bytes, stream.begun_bytes // 4))
         # Chunks shrink with the room, so each stalled peer takes less than the last.
         least = min(limits.RESERVED_CHUNK_BYTES, self.staging[area].free_bytes // 64)
-        return min(size, max(self._room_bytes(area) // 4, least))
+        return min(size, max(self._room_bytes(stream) // 4, least))
 
     def _submit(self, stream: _Stream, index: int, rows: Rows) -> bool:
         route, offer, area = stream.routes[index], stream.offer, stream.fetch.area
         size, used = (rows.stop - rows.start) * route.row_bytes, self._used.get(stream.client, 0)
         window, staged = limits.WINDOW_CHUNKS * self._config.most_bytes(area), area is not Area.POOL
-        if used and used + size > (min(window, self._room_bytes(area)) if staged else window):
+        if used and used + size > (min(window, self._room_bytes(stream) * 3 // 4) if staged else window):
             return False
         offset = self.staging[area].take(size) if staged else None
         if offset is None and staged:
