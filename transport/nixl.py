@@ -94,7 +94,11 @@ def _require_sound_release(package: str) -> None:
 
 def ucx_settings(*, loopback: bool, on_gpu: bool) -> dict[str, str]:
     """The user's own UCX_ variables take precedence."""
-    settings = {"NET_DEVICES": "lo"} if loopback else {}
+    # NIXL asks for transports that notice a dead peer. Without this, shared memory is not one, and a process that may
+    # not read another's memory reaches it by TCP.
+    settings = {"POSIX_ERROR_HANDLING": "y"}
+    if loopback:
+        settings["NET_DEVICES"] = "lo"
     if on_gpu:  # or a read between GPUs without NVLink can fall back to TCP
         settings["CUDA_IPC_ENABLE_GET_ZCOPY"] = "on"
     return settings
@@ -187,7 +191,7 @@ class NixlAgent:
         self._agent = nixl.nixlAgent(self._name, config)
         settings = ucx_settings(loopback=loopback, on_gpu=self._gpu is not None)
         pairs = ",".join(f"{name}={value}" for name, value in settings.items())
-        self._backend = self._agent.createBackend("UCX", {"engine_config": pairs} if pairs else {})
+        self._backend = self._agent.createBackend("UCX", {"engine_config": pairs})
         for tensor in self._tensors:
             self._register(tensor)
         return RemoteStaging(self._name, self._agent.getLocalMD(), outbound.data_ptr(), len(outbound), self._gpu)

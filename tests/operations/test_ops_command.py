@@ -27,6 +27,7 @@ def test_every_subcommand_has_help_with_an_example(name, kvferry):
         ("bench --tokens 0", "not a positive whole number"),
         ("bench --tokens 99999999999999999999999", "too large"),
         ("bench --transport rdma", "not one of shm, tcp, nixl"),
+        ("bench --transport cuda", "needs --device cuda"),
         ("bench --dtype int7", "must be a floating-point dtype"),
         ("bench --device cuda:99", "--device is cuda:99"),
         ("bench tiny.json --parallel pp=3", "more stages than"),

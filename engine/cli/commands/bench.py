@@ -23,7 +23,9 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
     add = parser.add_argument
     add("config", type=arguments.path, nargs="?", metavar="CONFIG", help=f"{flags.CONFIG_HELP} (default: Llama-3-8B)")
     add("--tokens", type=arguments.count, default=4096, metavar="N", help="the prompt's length (default: 4096)")
-    add("--transport", type=flags.transport, default="shm", metavar="NAME", help="shm, tcp or nixl (default: shm)")
+    add(
+        "--transport", type=flags.transport, default="shm", metavar="NAME", help="shm, tcp, nixl or cuda (default: shm)"
+    )
     add("--parallel", type=flags.sides, default="tp=1", metavar="SETUP", help=flags.PARALLEL_HELP)
     flags.add_settings(parser)
     parser.set_defaults(run=run)

@@ -33,7 +33,11 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
     lengths, transports = arguments.listed(arguments.count), arguments.listed(flags.transport)
     add("--tokens", type=lengths, action="extend", metavar="N,N", help="prompt lengths (default: 256,1024,4096)")
     add(
-        "--transport", type=transports, action="extend", metavar="NAME,NAME", help="of shm, tcp and nixl (default: shm)"
+        "--transport",
+        type=transports,
+        action="extend",
+        metavar="NAME,NAME",
+        help="of shm, tcp, nixl and cuda (default: shm)",
     )
     add("--parallel", type=flags.sides, action="append", metavar="SETUP", help=f"{flags.PARALLEL_HELP}; repeatable")
     add(

@@ -28,6 +28,7 @@ _NUMBA = "install a numba that supports this NumPy and Python; if its cache is a
 _TRITON = "install the triton that this torch requires; on a GPU it needs a C compiler, and TRITON_INTERPRET unset"
 _REMEDIES = {
     "shm": "both sides need one user, memfd_create, Unix sockets and a writable TMPDIR; or use transport='tcp'",
+    "cuda": "pip install cuda-bindings; the driver must be able to share a GPU's memory as a file descriptor",
     "tcp": "bring the loopback interface up, and let this user listen on it",
     "nixl": "check UCX_TLS and UCX_NET_DEVICES, and raise `ulimit -l`; UCX_LOG_LEVEL=info tells more",
 }
@@ -96,6 +97,8 @@ def run_checks() -> Iterator[Check]:
                 yield from _kernels(timer, "shm" if shm.status == "ok" else "tcp", gpus)
             else:
                 yield Check("kernels", "skipped", "they are tried over shm or tcp", "mend one, and run this again")
+            for gpu in gpus if torch.version.cuda else ():
+                yield _transfer(timer, f"transport cuda, {gpu}", _REMEDIES["cuda"], "cuda", device=gpu)
             for gpu in gpus if nixl else ():
                 yield _transfer(timer, f"transport nixl, {gpu}", _REMEDIES["nixl"], "nixl", device=gpu)
     yield from map(against_reference, gpus)
