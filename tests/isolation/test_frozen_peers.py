@@ -56,9 +56,10 @@ async def test_a_sender_serves_a_healthy_receiver_beside_64_frozen_ones(transpor
 
 
 @pytest.mark.parametrize(("transport", "count"), [("tcp", 64), ("nixl", 10)])
-async def test_a_receiver_reads_from_a_healthy_sender_beside_frozen_ones(transport, count, request):
+async def test_a_receiver_reads_from_a_healthy_sender_beside_frozen_ones(transport, count, request, monkeypatch):
     if transport == "nixl":
         request.getfixturevalue("nixl")
+        monkeypatch.setenv("UCX_TLS", "tcp")  # between local processes, UCX would read a frozen one's memory
     async with (
         Engine(make_pool(SPEC, BLOCKS), transport=transport) as healthy,
         Engine(untouched_pool(BLOCKS * (count + 1)), transport=transport, timeout_s=300) as receiver,
