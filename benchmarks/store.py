@@ -1,4 +1,4 @@
-"""Time the disk store beside plain reads of its files, and beside recomputing a prompt.
+"""Time the disk store beside plain reads and writes of its files, and beside recomputing a prompt.
 
     python -m benchmarks.store [--folder PATH] [--mib 512] [--rounds 9] [--cold] [--json]
     python -m benchmarks.store --recompute [--model NAME] [--tokens 135 1031]
@@ -37,6 +37,8 @@ from kvferry.engine.cli.output import format_table, progress
 READS = "plain read, into one reused buffer", "plain read, into memory that keeps it"
 """Which is faster depends on the CPU, and that one is the baseline."""
 
+WRITE, SAVE = "plain write, into the page cache", "save, into the page cache"
+
 _PROMPT_ENTRIES = 250
 _ids = map(str, itertools.count())
 
@@ -71,6 +73,12 @@ def read_all(files: list[Path], target: memoryview, *, reuse: bool) -> None:
         with path.open("rb", buffering=0) as stream:
             count = stream.readinto(target[offset:])
         offset += 0 if reuse else count
+
+
+def write_all(folder: Path, source: memoryview, count: int) -> None:
+    size = len(source) // count
+    for number in range(count):
+        (folder / str(number)).write_bytes(source[number * size : (number + 1) * size])
 
 
 def drop_from_page_cache(files: list[Path]) -> None:
@@ -132,10 +140,12 @@ async def against_reading(folder: Path, mib: int, rounds: int, *, cold: bool) ->
                     got, wanted = view[extent.blocks], source.views[buffer][saved.blocks]
                     if not torch.equal(got.view(torch.int64), wanted.view(torch.int64)):
                         raise SystemExit(f"{name}: {buffer} differs from what was saved")
-        for _ in range(min(rounds, 3) + 1):
+        for _ in range(rounds + 1):
+            with tempfile.TemporaryDirectory(dir=folder) as empty, watch(WRITE):  # the clock stops before the removal
+                write_all(Path(empty), memory, len(files))
             with tempfile.TemporaryDirectory(dir=folder) as empty:
                 store = DiskStore(empty, SPEC)
-                with watch("save, into the page cache"):
+                with watch(SAVE):
                     require(await writer.send(next(_ids), saved, to=store), len(tokens))
     return watch.after_warm_up()
 
@@ -190,9 +200,10 @@ def table(seconds: dict[str, list[float]], size_bytes: int) -> str:
         median = statistics.median(own)
         rows.append([name, f"{1e3 * median:.2f}", f"{1e3 * min(own):.1f} to {1e3 * max(own):.1f}"])
         if baseline:
-            ratio = statistics.median(plain / this for plain, this in zip(baseline, own, strict=False))
+            plain = seconds[WRITE] if name in (WRITE, SAVE) else baseline
+            ratio = statistics.median(theirs / this for theirs, this in zip(plain, own, strict=True))
             rows[-1] += [f"{size_bytes / median / 1e9:.2f}", f"{ratio:.2f}"]
-    return format_table(["", "ms", "range", "GB/s", "of a plain read"][: len(rows[0])], rows)
+    return format_table(["", "ms", "range", "GB/s", "of a plain read or write"][: len(rows[0])], rows)
 
 
 def main() -> None:

@@ -82,7 +82,7 @@ def load() -> ModuleType:
         else:
             _require_sound_release(package)
             return importlib.import_module(f"{package}._bindings")
-    raise ModuleNotFoundError("transport='nixl' needs NIXL: pip install 'nixl>=1.5'", name="nixl")
+    raise ModuleNotFoundError("the nixl transport needs NIXL: pip install 'nixl>=1.5'", name="nixl")
 
 
 def _require_sound_release(package: str) -> None:
@@ -93,12 +93,11 @@ def _require_sound_release(package: str) -> None:
 
 
 def ucx_settings(*, loopback: bool, on_gpu: bool) -> dict[str, str]:
-    """The user's own UCX_ variables take precedence."""
-    # NIXL asks for transports that notice a dead peer. Without this, shared memory is not one, and a process that may
-    # not read another's memory reaches it by TCP.
-    settings = {"POSIX_ERROR_HANDLING": "y"}
-    if loopback:
-        settings["NET_DEVICES"] = "lo"
+    """The user's own UCX_ variables take precedence.
+
+    POSIX_ERROR_HANDLING would let UCX use shared memory, but a sender then crashes when another user's process calls.
+    """
+    settings = {"NET_DEVICES": "lo"} if loopback else {}
     if on_gpu:  # or a read between GPUs without NVLink can fall back to TCP
         settings["CUDA_IPC_ENABLE_GET_ZCOPY"] = "on"
     return settings
@@ -191,7 +190,7 @@ class NixlAgent:
         self._agent = nixl.nixlAgent(self._name, config)
         settings = ucx_settings(loopback=loopback, on_gpu=self._gpu is not None)
         pairs = ",".join(f"{name}={value}" for name, value in settings.items())
-        self._backend = self._agent.createBackend("UCX", {"engine_config": pairs})
+        self._backend = self._agent.createBackend("UCX", {"engine_config": pairs} if pairs else {})
         for tensor in self._tensors:
             self._register(tensor)
         return RemoteStaging(self._name, self._agent.getLocalMD(), outbound.data_ptr(), len(outbound), self._gpu)

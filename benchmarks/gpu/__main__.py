@@ -31,6 +31,7 @@ from kvferry.engine.cli.errors import CommandError
 from kvferry.engine.cli.processes import MessagePipe, WorkerSet, receive_all
 
 _TOTAL_S = 450
+_TAIL_CHARS = 6000
 _GIB = 1 << 30
 _STAND_IN = "STAND-IN: no GPU took part, and these figures say nothing of one."
 
@@ -55,7 +56,7 @@ def steps(mode: Mode, size_bytes: int) -> Iterator[Step]:
     yield Step("sender killed mid-read", 40, partial(_between, transfers.kill_sender, Route(mode, "cuda", size_bytes)))
     yield Step("kernel speed", 40, partial(_alone, baselines.time_kernels, mode, size_bytes))
     yield Step("plain copy", 30, partial(_alone, baselines.time_plain_copy, mode, size_bytes))
-    for path in "cuda", "shm", "tcp", "nixl":
+    for path in "cuda", "shm", "tcp", "nixl", "auto":
         route = Route(mode, path, size_bytes if path != "tcp" else min(size_bytes, _GIB))
         yield Step(f"transfer over {path}", 50, partial(_between, transfers.time_transfers, route))
     yield Step("transfer by nixl alone", 50, partial(_nixl_alone, mode, size_bytes))
@@ -68,16 +69,18 @@ def steps(mode: Mode, size_bytes: int) -> Iterator[Step]:
 
 def _tests(arguments: list[str], limit_s: float) -> Figures:
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--show-capture=no", "-p", "no:cacheprovider"]
+    command.append(f"--timeout={limit_s / 2:.0f}")  # so that a test which hangs is named, with its stack
     options: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "start_new_session": True}
     with subprocess.Popen([*command, *arguments], cwd=ROOT, text=True, **options) as process:
         try:
             output, _ = process.communicate(timeout=limit_s)
         except BaseException:
             os.killpg(process.pid, signal.SIGKILL)
+            print(process.communicate()[0][-_TAIL_CHARS:], file=sys.stderr)
             raise
     summary = output.strip().rpartition("\n")[2]
     if process.returncode or " passed" not in summary:
-        print(output[-6000:], file=sys.stderr)
+        print(output[-_TAIL_CHARS:], file=sys.stderr)
         raise CommandError(summary)
     return {"tests": summary}
 
@@ -94,12 +97,16 @@ def _alone(target: Callable[..., None], mode: Mode, size_bytes: int, limit_s: fl
 def _pair(sender: tuple[Any, ...], receiver: tuple[Any, ...], limit_s: float) -> Figures:
     """Each is a function, and its arguments after the pipes to this process and to the other."""
     with _workers() as workers:
-        for name, (target, *arguments), end in zip(
-            ("sender", "receiver"), (sender, receiver), MessagePipe.pair(), strict=True
-        ):
-            last = workers.start(target, end, *arguments, name=name)
+        started, ends = [], MessagePipe.pair()
+        for name, (target, *arguments), end in zip(("sender", "receiver"), (sender, receiver), ends, strict=True):
+            started.append(workers.start(target, end, *arguments, name=name))
             end.close()
-        return receive_all([last], limit_s)[0]
+        try:
+            return receive_all(started[1:], limit_s)[0]
+        except CommandError as error:
+            if "ended with status 0" in str(error):  # it lost the sender, whose error is the cause
+                receive_all(started[:1], 5)
+            raise
 
 
 def _between(receiver: Callable[..., Any], route: Route, limit_s: float) -> Figures:
@@ -124,7 +131,9 @@ def _outcome(step: Step, left_s: float) -> Figures:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.gpu", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object at the end, and progress to stderr")
     parser.add_argument("--stand-in", action="store_true", help="run without a GPU, on a stand-in for its driver")
     parser.add_argument(
@@ -135,7 +144,7 @@ def main() -> int:
         parser.error("torch finds no CUDA device; --stand-in runs without one")
     mode: Mode = "stand-in" if options.stand_in else "gpu"
     gpus = [] if options.stand_in else [torch.cuda.get_device_name(n) for n in range(torch.cuda.device_count())]
-    every = list(steps(mode, 4 * _GIB if gpus else _GIB // 2))
+    every = list(steps(mode, _largest_transfer_bytes() if gpus else _GIB // 2))
     if not (chosen := [step for step in every if any(word in step.name for word in options.only)]):
         parser.error(f"--only matches none of the steps: {', '.join(step.name for step in every)}")
     say = partial(print, file=sys.stderr if options.json else sys.stdout, flush=True)
@@ -143,7 +152,12 @@ def main() -> int:
     results, until_s = {}, time.monotonic() + _TOTAL_S
     for step in chosen:
         start_s = time.monotonic()
-        results[step.name] = outcome = _outcome(step, until_s - start_s)
+        say(f"{'...':8}{step.name}")
+        try:
+            results[step.name] = outcome = _outcome(step, until_s - start_s)
+        except KeyboardInterrupt:
+            results[step.name] = {"status": "failed", "why": "interrupted"}
+            break
         figures = ", ".join(f"{name} {_brief(value)}" for name, value in outcome.items() if name != "status")
         label = "" if gpus else " (stand-in)"
         say(f"{outcome['status']:8}{step.name}{label}, {time.monotonic() - start_s:.0f} s: {figures}")
@@ -154,6 +168,12 @@ def main() -> int:
     if options.json:
         print(json.dumps(summary, indent=2))
     return int(any(outcome["status"] == "failed" for outcome in results.values()))
+
+
+def _largest_transfer_bytes() -> int:
+    """Timing the kernels takes five times this much."""
+    sizes = [torch.cuda.get_device_properties(n).total_memory for n in range(torch.cuda.device_count())]
+    return 4 * _GIB if min(sizes) >= 30 * _GIB else _GIB
 
 
 def _brief(value: object) -> str:

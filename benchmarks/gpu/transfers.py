@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
+import logging
 import os
 import signal
 import statistics
@@ -87,7 +88,10 @@ async def time_transfers(parent: MessagePipe, peer: MessagePipe, route: Route) -
     async with _open(route, peer, sending=False) as rank:
         large = await rank.timed(route.size_bytes, 21 if route.mode == "instant" else 5)
         small = await rank.timed(BLOCK_BYTES, 40)
-        parent.send(speeds(route.size_bytes, large) | {"one_block_ms": 1e3 * statistics.median(small)})
+        figures = speeds(route.size_bytes, large) | {"one_block_ms": 1e3 * statistics.median(small)}
+        if route.mode == "gpu":
+            figures["expandable_segments"] = any(each["is_expandable"] for each in torch.cuda.memory_snapshot())
+        parent.send(figures | {"path": rank.engine.stats()["transport"]})
 
 
 def speeds(size_bytes: int, seconds: list[float]) -> dict[str, float]:
@@ -105,6 +109,7 @@ async def kill_sender(parent: MessagePipe, peer: MessagePipe, route: Route) -> N
                     await asyncio.sleep(0)
             os.kill(rank.sender_pid, signal.SIGKILL)
 
+        logging.getLogger("kvferry").setLevel(logging.ERROR)  # its warning is what this step expects
         run, verdict, _ = await rank.receive(route.size_bytes, kill_after_first_chunk)
         if verdict.reason != "peer_lost":
             raise AssertionError(verdict)

@@ -140,3 +140,7 @@ class Locations(NamedTuple):
     control: Address
     data: Tcp | None
     public: Address
+
+    @property
+    def on_every_address(self) -> bool:
+        return isinstance(self.control, Tcp) and self.control.wildcard

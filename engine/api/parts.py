@@ -90,7 +90,7 @@ async def build(
     # Through staging, both sides' copies already run at once, and a second thread each measured 10% slower.
     direct = stack.enter_context(select.paired()) if inline else kernels
     copier = Copier(pool, kernels, direct, device, readback=options.readback)
-    planes, outbound, regions = await in_thread(partial(_staging, pool, device, options, config))
+    planes, outbound, regions = await in_thread(partial(_staging, pool, device, options, where, config))
     sample = await in_thread(partial(_write_sample, copier, outbound.values()))
 
     device_chunk_bytes = config.device_chunk_bytes if CudaPlane in planes else 0
@@ -174,8 +174,9 @@ def _config(pool: KVPool, options: Options, where: Locations, listener: Listener
     )
 
 
-def _staging(pool: KVPool, device: Device, options: Options, config: Config) -> staging.Staging:
-    planes = choice.choose(options.transport, device, has_secret=options.secret is not None, insecure=options.insecure)
+def _staging(pool: KVPool, device: Device, options: Options, where: Locations, config: Config) -> staging.Staging:
+    open_to_all = options.secret is None and where.on_every_address
+    planes = choice.choose(options.transport, device, guarded=options.guarded, open_to_all=open_to_all)
     return staging.allocate(planes, options.transport, pool, device, config)
 
 

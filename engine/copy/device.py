@@ -19,6 +19,8 @@ log = logging.getLogger("kvferry")
 
 _HIGHEST_PRIORITY = -100  # torch takes the nearest that the device has
 _REGISTER_READ_ONLY = 0x08  # cudaHostRegisterReadOnly
+_STILL_PINNED: dict[int, object] = {}
+"""Memory that CUDA refused to unpin stays mapped, or the GPU would read its pages for whatever took its address."""
 
 
 @dataclass(eq=False, slots=True)
@@ -164,9 +166,12 @@ class CudaDevice(Device):
         else:
             self._releases.add(region, partial(self._unpin, tensor, region.memory))
 
-    def _unpin(self, tensor: torch.Tensor, _keep_mapped: object) -> None:
+    def _unpin(self, tensor: torch.Tensor, memory: object) -> None:
+        _STILL_PINNED[tensor.data_ptr()] = tensor, memory
         with torch.cuda.device(self._device):
-            torch.cuda.cudart().cudaHostUnregister(tensor.data_ptr())  # type: ignore[no-untyped-call]
+            runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+            torch.cuda.check_error(runtime.cudaHostUnregister(tensor.data_ptr()))
+        del _STILL_PINNED[tensor.data_ptr()]
 
     def close(self) -> None:
         self.bounce = None

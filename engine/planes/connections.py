@@ -67,8 +67,7 @@ class Connections:
         """Open the first plane that really reaches this sender. Raises NoCommonPlane, PeerError or OSError."""
         access = codec.unpack(Access, request.access)
         if not (common := [plane for plane in self._planes if plane.name in access.planes]):
-            offered = list(access.planes)
-            raise NoCommonPlane(f"transport is {self._transport!r} on the receiver, and the sender offers {offered}")
+            raise NoCommonPlane(self._mismatch(list(access.planes)))
         for plane, following in pairwise(common):
             try:
                 return await self._open(plane, request, access, digest_sample, TRIAL_S)
@@ -88,7 +87,7 @@ class Connections:
             connection = await plane.connect(request, access.planes[plane.name])
             try:
                 if plane.name != self._transport:
-                    seen = await digest_sample(await connection.read_sample())
+                    seen = await digest_sample(await _arrival(connection.read_sample()))
                     if seen is None or seen.tobytes() != access.sample:
                         raise OSError(f"a test read over {plane.name} gave wrong bytes")
             except BaseException:
@@ -96,6 +95,14 @@ class Connections:
                 raise
         self._connected.add(plane.name)
         return self.add(request.link, connection)
+
+    def _mismatch(self, offered: list[str]) -> str:
+        text = f"transport is {self._transport!r} on the receiver, and the sender offers {offered}"
+        if self._transport == "auto" and "nixl" in offered:
+            return f"{text}; give the receiver transport='auto+nixl'"
+        if self._transport == "tcp" and "shm" in offered:
+            return f"{text}; an 'auto' sender offers tcp only if it listens at a tcp:// address"
+        return text
 
     def add(self, link: int, connection: Connection) -> Connection:
         self.by_link[link] = connection if self._wrap is None else self._wrap(connection)
@@ -122,3 +129,12 @@ class Connections:
 
     def refused(self) -> int:
         return sum(plane.listener.refused for plane in self._planes if plane.listener)
+
+
+async def _arrival(read: asyncio.Future[Arrival]) -> Arrival:
+    try:
+        return await read
+    except asyncio.CancelledError:
+        if read.done() and not read.cancelled() and read.exception() is None:  # it came in the same turn of the loop
+            read.result().release()
+        raise

@@ -41,7 +41,7 @@ async def fetch(where: DescriptorSocket, control: Address, suffix: str) -> Async
     """The sender's descriptors, which are closed afterwards. Raises OSError."""
     try:
         sock = await connect_with_token(_address(where, control, suffix), where.token)
-    except (ConnectionRefusedError, FileNotFoundError, PermissionError) as error:
+    except (ConnectionRefusedError, FileNotFoundError) as error:
         raise Elsewhere(str(error)) from None
     with sock:
         _require_same_user(sock)
@@ -79,4 +79,4 @@ def _share(openers: Sequence[Callable[[], int]], sock: socket.socket) -> None:
 def _require_same_user(sock: socket.socket) -> None:
     _, uid, _ = _CREDENTIALS.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
     if uid != os.geteuid():
-        raise Elsewhere(f"the peer runs as user {uid}")
+        raise PermissionError(f"the peer runs as user {uid}")

@@ -20,7 +20,7 @@ from kvferry.transport.auth import AuthListener
 
 
 class Elsewhere(OSError):
-    """The sender is not on this machine, or not this user's. For a plane within one machine, that is no fault."""
+    """The sender is not on this machine. For a plane within one machine, that is no fault."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -126,7 +126,7 @@ class Gpu:
         self.pins_read_only = True
         self._monkeypatch = monkeypatch
         self._tensor_type = type("Memory", (DeviceTensor,), {"gpu": self})
-        runtime = SimpleNamespace(cudaHostRegister=self._register, cudaHostUnregister=self.pinned.pop)
+        runtime = SimpleNamespace(cudaHostRegister=self._register, cudaHostUnregister=self._unregister)
         cuda = SimpleNamespace(
             Stream=lambda device, priority: self.sides.append(Stream(device, priority)) or self.sides[-1],
             Event=Event,
@@ -162,6 +162,9 @@ class Gpu:
         described = memory.__cuda_array_interface__
         raw = (ctypes.c_uint8 * described["shape"][0]).from_address(described["data"][0])
         return torch.frombuffer(raw, dtype=torch.uint8).as_subclass(self._tensor_type)
+
+    def _unregister(self, address):
+        del self.pinned[address]
 
     def _register(self, address, size_bytes, flags):
         """CUDA pins a read-only mapping only if it is told that it is one."""

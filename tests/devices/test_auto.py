@@ -2,13 +2,16 @@
 
 import contextlib
 import logging
+import os
 from importlib import metadata
 from pathlib import Path
 
 import pytest
 import seam.devices
 import seam.network
-from support import BLOCK_BYTES, ferry, open_side, until
+from device_process import OtherUsersProcess
+from remote import Remote
+from support import BLOCK_BYTES, agreed, ferry, open_side, prompt, until
 
 from kvferry.transport.nixl import load, ucx_settings
 
@@ -103,23 +106,40 @@ async def test_an_engine_that_can_not_share_its_gpus_memory_goes_without(gpu, ca
 
 
 @pytest.mark.parametrize(
-    ("options", "chosen"),
+    ("options", "everywhere", "chosen"),
     [
-        ({}, "shm"),
-        ({"insecure": True}, "nixl"),
-        ({"secret": "s" * 32}, "shm"),
-        ({"secret": "s" * 32, "insecure": True}, "shm"),
-        ({"secret": "s" * 32, "transport": "auto+nixl"}, "nixl"),
+        ({}, False, "shm"),
+        ({"insecure": True}, True, "nixl"),
+        ({"insecure": True}, False, "shm"),
+        ({"secret": "s" * 32}, True, "shm"),
+        ({"secret": "s" * 32, "insecure": True}, True, "shm"),
+        ({"secret": "s" * 32, "transport": "auto+nixl"}, False, "nixl"),
     ],
 )
-async def test_nixl_is_taken_only_where_the_user_has_accepted_its_ports(gpu, nixl, rdma, caplog, options, chosen):
+async def test_nixl_is_taken_only_where_it_exposes_nothing_new_or_was_asked_for(
+    gpu, nixl, rdma, caplog, monkeypatch, options, everywhere, chosen
+):
+    if everywhere:
+        seam.network.take_engines_to_listen_on_every_address(monkeypatch)
     before = listening_ports()
     async with on_gpu(gpu, **options) as prefill, on_gpu(gpu, **options) as decode:
         gpu.bindings.refusals["cuMemImportFromShareableHandle"] = "CUDA_ERROR_NOT_SUPPORTED"
         assert await path(prefill, decode) == chosen
         assert bool(listening_ports() - before) is (chosen == "nixl")
     hints = [each for each in warnings(caplog) if "RDMA (mlx5_0)" in each and "transport='auto+nixl'" in each]
-    assert len(hints) == (2 if "secret" in options and chosen != "nixl" else 0)
+    assert len(hints) == (2 if options and chosen != "nixl" else 0)
+
+
+async def test_without_a_fabric_gpus_take_shared_memory_before_nixl(gpu, nixl, rdma):
+    rdma[1].unlink()
+    async with on_gpu(gpu, transport="auto+nixl") as prefill, on_gpu(gpu, transport="auto+nixl") as decode:
+        gpu.bindings.refusals["cuMemImportFromShareableHandle"] = "CUDA_ERROR_NOT_SUPPORTED"
+        assert await path(prefill, decode) == "shm"
+
+
+@pytest.fixture
+def everywhere(monkeypatch):
+    seam.network.take_engines_to_listen_on_every_address(monkeypatch)
 
 
 def listening_ports():
@@ -135,14 +155,16 @@ def target(link):
 
 
 @pytest.mark.parametrize("lacking", ["an active port", "the device's file"])
-async def test_nixl_is_not_taken_without_a_fabric(nixl, rdma, lacking, monkeypatch):
+async def test_nixl_is_not_taken_without_a_fabric(nixl, rdma, everywhere, lacking, monkeypatch):
     rdma[0].write_text("1: DOWN\n") if lacking == "an active port" else rdma[1].unlink()
     seam.network.refuse_shared_memory(monkeypatch)
     async with open_side(listen=LOOPBACK, insecure=True) as prefill, open_side(insecure=True) as decode:
         assert await path(prefill, decode) == "tcp"
 
 
-async def test_between_host_pools_shared_memory_comes_before_nixl_and_nixl_before_tcp(nixl, rdma, monkeypatch):
+async def test_between_host_pools_shared_memory_comes_before_nixl_and_nixl_before_tcp(
+    nixl, rdma, everywhere, monkeypatch
+):
     async with open_side(listen=LOOPBACK, insecure=True) as prefill, open_side(insecure=True) as near:
         assert await path(prefill, near) == "shm"
         seam.network.refuse_shared_memory(monkeypatch)
@@ -159,13 +181,28 @@ async def test_a_failed_test_read_over_nixl_ends_no_link(nixl, caplog, monkeypat
     assert "UCX has no way to the sender" in warnings(caplog)[-1]
 
 
-async def test_a_nixl_whose_progress_thread_can_crash_is_not_used(nixl, rdma, caplog, monkeypatch):
+async def test_a_nixl_whose_progress_thread_can_crash_is_not_used(nixl, rdma, everywhere, caplog, monkeypatch):
     monkeypatch.setattr(metadata, "version", lambda package: "1.3.2")
     with pytest.raises(ImportError, match=r"NIXL 1\.3\.2 can crash"):
         load()
     async with open_side(insecure=True) as prefill, open_side(insecure=True) as decode:
         assert await path(prefill, decode) == "shm"
     assert "goes without the nixl transport" in warnings(caplog)[0]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can play a second user")
+async def test_a_sender_of_another_user_is_reached_by_nixl_and_survives(nixl, caplog):
+    sender = Remote(OtherUsersProcess)
+    try:
+        address = await sender.open()
+        async with open_side(transport="auto+nixl") as decode:
+            sent = sender.send("a", 100)
+            assert (await agreed(decode.receive("a", decode.extents(prompt(100)), address))).verified
+            assert decode.engines[0].stats()["peers"] == {address: "nixl"}
+            assert (await sent).verified
+    finally:
+        sender.kill()
+    assert "the peer runs as user 65534" in warnings(caplog)[0]
 
 
 async def test_nixls_device_staging_is_a_plain_allocation_of_the_driver(gpu, nixl):

@@ -3,6 +3,7 @@
 import threading
 from types import SimpleNamespace
 
+from kvferry.engine.api.options import Locations
 from kvferry.engine.planes import descriptors
 from kvferry.transport import address, auth, channel, codec, forks, nixl, tcp
 from kvferry.transport.security import Keys
@@ -32,6 +33,11 @@ def garble_nixl_metadata(monkeypatch):
     """Senders describe a NIXL agent that UCX can't reach."""
     nobody = codec.pack(nixl.RemoteStaging("nobody", b"nothing", 0, 1 << 30, None))
     monkeypatch.setattr(nixl.NixlAgent, "describe", lambda self: nobody)
+
+
+def take_engines_to_listen_on_every_address(monkeypatch):
+    """For `auto`'s choice alone. They listen where they are told to."""
+    monkeypatch.setattr(Locations, "on_every_address", True)
 
 
 def allow_one_thread(monkeypatch, owner):
