@@ -108,7 +108,7 @@ def test_a_bad_nixl_description_fails_only_its_own_reader(planes):
 async def test_without_nixl_the_error_gives_the_remedy(monkeypatch):
     for name in "nixl", "nixl_cu13", "nixl_cu12":
         monkeypatch.setitem(sys.modules, name, None)
-    with pytest.raises(ImportError, match=r"^transport='nixl' needs NIXL: pip install 'nixl>=1\.5'$"):
+    with pytest.raises(ImportError, match=r"^the nixl transport needs NIXL: pip install 'nixl>=1\.5'$"):
         await Engine(make_pool(), transport="nixl").start()
 
 
