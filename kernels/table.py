@@ -80,18 +80,22 @@ class Table:
         self.shape = self.lanes[:, Column.HEADS :].tobytes()
         self.row_bytes = int(self.lanes[:, Column.HEADS : Column.KEY].prod(axis=1).sum())
 
-    def packed(self, rows: int, *, address: int, size_bytes: int, owner: object) -> Table:
+    def packed(self, rows: int, *, address: int, size_bytes: int, owner: object, by_buffer: bool = False) -> Table:
         """The same lanes as one dense run, [lane][row][head][item], anywhere in the given memory.
 
-        The run is a single block, whose id is its offset over ALIGN_BYTES.
+        The run is a single block, whose id is its offset over ALIGN_BYTES. With `by_buffer`, neighbouring lanes of
+        one buffer lie together, as if they were one lane.
         """
         lanes = self.lanes.copy()
         lanes[:, Column.ITEM_STRIDE] = lanes[:, Column.ITEM_BYTES]
         lanes[:, Column.HEAD_STRIDE] = lanes[:, Column.ITEMS] * lanes[:, Column.ITEM_BYTES]
-        lanes[:, Column.ROW_STRIDE] = lanes[:, Column.HEADS] * lanes[:, Column.HEAD_STRIDE]
         lanes[:, Column.BLOCK_STRIDE] = ALIGN_BYTES
-        sizes = lanes[:, Column.ROW_STRIDE] * rows
-        lanes[:, Column.ADDRESS] = address + np.cumsum(sizes) - sizes
+        widths = lanes[:, Column.HEADS] * lanes[:, Column.HEAD_STRIDE]
+        before = np.cumsum(widths) - widths
+        begins = np.diff(lanes[:, Column.KEY] >> 48, prepend=-1) != 0 if by_buffer else np.ones(len(lanes), np.bool_)
+        firsts, run = np.flatnonzero(begins), np.cumsum(begins) - 1
+        lanes[:, Column.ROW_STRIDE] = np.add.reduceat(widths, firsts)[run]
+        lanes[:, Column.ADDRESS] = address + before[firsts][run] * (rows - 1) + before
         places = (size_bytes - rows * self.row_bytes) // ALIGN_BYTES + 1
         return Table(lanes, block_rows=rows, block_count=places, bounds=(address, address + size_bytes), owner=owner)
 

@@ -130,7 +130,7 @@ class Copier:
     def _near(self, staged: Staged) -> Staged:
         """The same place if the kernels can address it, or else the bounce buffer, which the stream uses in turn."""
         bounce = self._device.bounce
-        return staged if bounce is None or staged.region.on_device else Staged(bounce, 0)
+        return staged if bounce is None or staged.region.on_device else Staged(bounce, 0, staged.by_buffer)
 
     def _bring_near(self, origin: Staged, size_bytes: int) -> Staged:
         if (near := self._near(origin)) is not origin:
@@ -139,7 +139,7 @@ class Copier:
 
     @staticmethod
     def _dense(lanes: Table, rows: Rows, staged: Staged) -> Pages:
-        table = staged.region.table(lanes, rows.stop - rows.start)
+        table = staged.region.table(lanes, rows.stop - rows.start, staged.by_buffer)
         return Pages(table, np.array([staged.offset // ALIGN_BYTES], dtype=np.int64))
 
 

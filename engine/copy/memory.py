@@ -25,7 +25,7 @@ _CACHED_TABLES = 1024
 
 
 class Region:
-    """Flat bytes that chunks pass through. `table(pages, rows)` describes a chunk of those lanes in them."""
+    """Flat bytes that chunks pass through. `table` describes a chunk in them, as `Table.packed` does."""
 
     def __init__(self, tensor: torch.Tensor, memory: SharedMemory | DeviceMemory | None = None) -> None:
         self.tensor = tensor
@@ -64,6 +64,7 @@ class Staged(NamedTuple):
 
     region: Region | PeerRegion
     offset: int
+    by_buffer: bool = False
 
     def span(self, size_bytes: int) -> torch.Tensor:
         assert isinstance(self.region, Region)
@@ -80,11 +81,11 @@ class Mapped:
 Origin: TypeAlias = Staged | Mapped
 
 
-def _packed_tables(address: int, size_bytes: int, owner: object) -> Callable[[Table, int], Table]:
+def _packed_tables(address: int, size_bytes: int, owner: object) -> Callable[[Table, int, bool], Table]:
     """The cache does not refer back to its region, so the memory goes as soon as the region does."""
 
     @lru_cache(_CACHED_TABLES)
-    def packed(table: Table, rows: int) -> Table:
-        return table.packed(rows, address=address, size_bytes=size_bytes, owner=owner)
+    def packed(table: Table, rows: int, by_buffer: bool) -> Table:
+        return table.packed(rows, address=address, size_bytes=size_bytes, owner=owner, by_buffer=by_buffer)
 
     return packed

@@ -109,11 +109,11 @@ class PrefixWriter(Protocol):
     """Files or objects of this prompt that were found damaged, and will be written again."""
     pieces: Sequence[Piece]
 
-    def make_room(self, start: int, stop: int) -> int:
-        """How many of these pieces, from the first, the store has room for. Raises OSError if none."""
-
     def write(self, start: int, gathered: Sequence[tuple[Bytes, Digests]]) -> int:
-        """Store the pieces from `start`, each packed as [lane][row][item]. Returns how many were kept."""
+        """Store the pieces from `start`, each packed as [buffer][row][head][item].
+
+        Returns how many of them, from the first, there was room for. Raises OSError if none.
+        """
 
     def finish(self) -> None:
         """Called once every piece is written."""

@@ -1,10 +1,11 @@
-"""Saves to a sink: the copy thread gathers a batch of pieces from the pages, and the store's thread writes it."""
+"""Saves to a sink: the copy thread gathers a batch of pieces while the store's thread writes the one before."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
@@ -20,7 +21,7 @@ from kvferry.engine.protocol import limits
 from kvferry.engine.protocol.actions import Job, SavePrefix
 from kvferry.engine.protocol.context import Context
 from kvferry.engine.protocol.messages import Key, Outcome
-from kvferry.engine.sources.interface import Piece, Sink
+from kvferry.engine.sources.interface import Piece, PrefixWriter, Sink
 from kvferry.engine.sources.io_pool import IoPool
 from kvferry.engine.sources.turns import Turns
 from kvferry.engine.verdict import Reason
@@ -36,6 +37,11 @@ _MAX_BEGUN = 64  # further saves wait their turn, so that the first ones of a fl
 @dataclass
 class _Save:
     size_bytes: int = 0
+    kept: int = 0  # pieces
+
+    def count(self, pieces: Sequence[Piece], kept: int) -> None:
+        self.size_bytes += sum(piece.size_bytes for piece in pieces[self.kept : self.kept + kept])
+        self.kept += kept
 
 
 class Saves:
@@ -56,10 +62,13 @@ class Saves:
         self._chunk_bytes, self._counters = context.config.chunk_bytes, context.counters
         self._pool, self._copier, self._copies = pool, copier, copies
         self._sink, self._address, self._saved = sink, address, saved
-        staging_bytes = max(self._chunk_bytes, sink.largest_piece_bytes) + _BATCH_PIECES * ALIGN_BYTES
-        self._io = IoPool("save", 1, device, staging_bytes, on_quiet)
+        slot_bytes = max(self._chunk_bytes, sink.largest_piece_bytes) + _BATCH_PIECES * ALIGN_BYTES
+        slot_bytes += -slot_bytes % ALIGN_BYTES
+        self._io = IoPool("save", 1, device, 2 * slot_bytes, on_quiet)
         self._begun = Turns(_MAX_BEGUN)
-        self._turn = Turns(1)
+        self._offsets: asyncio.Queue[int] = asyncio.Queue()
+        for offset in 0, slot_bytes:
+            self._offsets.put_nowait(offset)
         self._tasks: dict[Key, asyncio.Task[Outcome]] = {}
 
     @property
@@ -99,19 +108,35 @@ class Saves:
         try:
             writer = await run(self._sink.begin, request.snapshot, request.tokens)
             self._counters["files_damaged"] += writer.dropped
-            done = 0
-            while done < len(writer.pieces):
-                async with self._turn:
-                    # There is one thread, so after this a revoked save's write is no longer reading staging.
-                    count = await run(writer.make_room, done, self._batch_stop(writer.pieces, done))
-                    pieces = writer.pieces[done : done + count]
-                    kept = await run(writer.write, done, await self._gather(request, pieces))
-                save.size_bytes += sum(piece.size_bytes for piece in pieces[:kept])
-                done += kept
+            while save.kept < len(writer.pieces):
+                await self._write_rest(request, writer, save)
             await run(writer.finish)
         except OSError as error:
             return self._failure(await run(self._sink.match, request.snapshot.prompt, request.tokens), error)
         return Outcome(writer.tokens, None)
+
+    async def _write_rest(self, request: SavePrefix, writer: PrefixWriter, save: _Save) -> None:
+        """Stops early if the store keeps only some of a batch."""
+        start, pieces = save.kept, writer.pieces
+        writing: asyncio.Future[int] | None = None
+        try:
+            while start < len(pieces):
+                stop, offset = self._batch_stop(pieces, start), await self._offsets.get()
+                with ExitStack() as held:
+                    free = held.callback(partial(self._offsets.put_nowait, offset))
+                    gathered = await self._gather(request, pieces[start:stop], offset)
+                    if writing is not None:
+                        save.count(pieces, await writing)
+                    if save.kept < start:
+                        return
+                    writing, start = self._io.run(writer.write, start, gathered, abandoned=free), stop
+                    writing.add_done_callback(partial(_unless_abandoned, free))
+                    held.pop_all()
+            assert writing is not None
+            save.count(pieces, await writing)
+        finally:
+            if writing is not None:
+                writing.cancel()
 
     def _failure(self, tokens: int, error: BaseException) -> Outcome:
         return Outcome(tokens, Reason.IO_ERROR, f"saving to {self._address} failed: {error}"[: limits.MAX_DETAIL_CHARS])
@@ -122,12 +147,12 @@ class Saves:
             stop += 1
         return stop
 
-    async def _gather(self, request: SavePrefix, pieces: Sequence[Piece]) -> list[tuple[Bytes, Digests]]:
+    async def _gather(self, request: SavePrefix, pieces: Sequence[Piece], start: int) -> list[tuple[Bytes, Digests]]:
         """Each piece's rows in staging, and the digests that were taken as they left the pages."""
         tail, gathered = request.snapshot.tail, []
 
         def work(after: Sequence[Mark]) -> PendingDigests:
-            offset = 0
+            offset = start
             for piece in pieces:
                 group, rows = piece.route.group, range(piece.rows.start, piece.rows.stop)
                 if tail is not None and piece.last and group in tail.held_groups:
@@ -138,7 +163,7 @@ class Saves:
                         blocks_of(request.snapshot.tables[group.name], rows, self._pool.block_rows[group.name]),
                     )
                 job = Job(request.key, piece.route, piece.rows, blocks)
-                digests = self._copier.gather(job, Staged(self._io.staging, offset), after, pool)
+                digests = self._copier.gather(job, Staged(self._io.staging, offset, by_buffer=True), after, pool)
                 gathered.append((self._io.bytes[offset : offset + piece.size_bytes], digests))
                 offset += piece.size_bytes + -piece.size_bytes % ALIGN_BYTES
             return digests
@@ -148,3 +173,8 @@ class Saves:
         if await wait_uncancellable(ended) is None:
             raise OSError("the pages could not be read")
         return [(rows, digests.result()) for rows, digests in gathered]  # the last to be queued has completed
+
+
+def _unless_abandoned(free: Callable[[], None], writing: asyncio.Future[int]) -> None:
+    if not writing.cancelled():  # or else the thread may still be reading there
+        free()

@@ -7,7 +7,6 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
-from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
@@ -85,18 +84,14 @@ class DiskWriter:
             for file in self._files
         ]
 
-    def make_room(self, start: int, stop: int) -> int:
-        files = self._files[start:stop]
-        parent = self._parents[files[0].tokens]
-        count, _ = self._folder.change(lambda index: self._folder.make_room(index, files, parent, self._used))
-        return count or self._no_room()
-
     def write(self, start: int, gathered: Sequence[tuple[Bytes, Digests]]) -> int:
         files = self._files[start : start + len(gathered)]
         folder, parent = self._folder, self._parents[files[0].tokens]
+        count, _ = folder.change(lambda index: folder.make_room(index, files, parent, self._used))
+        files = files[:count] or self._no_room()
         with folder.drafting() as drafts:
-            for file, (values, digests) in zip(files, gathered, strict=True):
-                _write(drafts / Path(file.name).name, file, values, digests)
+            for file, (values, digests) in zip(files, gathered, strict=False):
+                _write(f"{drafts}/{file.name.rpartition('/')[2]}", file, values, digests)
             return (
                 folder.change(lambda index: folder.publish(index, drafts, files, parent, self._used)) or self._no_room()
             )
@@ -153,12 +148,7 @@ def _first_held(group: Group, pool: KVPool, snapshot: Snapshot, tokens: int) -> 
     return max((int(holes[-1]) + 1) * block_rows if len(holes) else 0, snapshot.held_from[group.name])
 
 
-def _write(path: Path, file: File, values: Bytes, digests: Digests) -> None:
-    rows, offsets = len(file.rows), file.layout.row_offsets
-    data = np.empty(file.data_bytes, np.uint8)
-    for index, tensor in enumerate(file.layout.tensors):
-        span = slice(rows * offsets[index], rows * offsets[index + 1])
-        data[span].reshape(rows, tensor.heads, -1)[...] = values[span].reshape(tensor.heads, rows, -1).swapaxes(0, 1)
+def _write(path: str, file: File, values: Bytes, digests: Digests) -> None:
     with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as stream:
         stream.write(file.header + (digests + file.seal).astype("<u8").tobytes())
-        stream.write(data.data)
+        stream.write(values.data)
