@@ -6,6 +6,7 @@ import os
 import platform
 import re
 import statistics
+from collections.abc import Iterable
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
@@ -27,15 +28,27 @@ class Sample(NamedTuple):
         return self.size_bytes / self.wall_s / 1e9
 
 
-Results: TypeAlias = dict[str, dict[str, list[Sample]]]
+Runs: TypeAlias = list[list[Sample]]
+Results: TypeAlias = dict[str, dict[str, Runs]]
 
 
 def speed(samples: list[Sample]) -> float:
     return statistics.median(sample.gb_per_s for sample in samples)
 
 
-def quartiles(samples: list[Sample]) -> list[float]:
-    return statistics.quantiles((sample.gb_per_s for sample in samples), method="inclusive")
+def spread(values: Iterable[float]) -> tuple[float, float, float]:
+    """The lowest, the median and the highest."""
+    ordered = sorted(values)
+    return ordered[0], statistics.median(ordered), ordered[-1]
+
+
+def _overall(runs: Runs) -> float:
+    return statistics.median(map(speed, runs))
+
+
+def _with_range(values: Iterable[float]) -> str:
+    low, median, high = spread(values)
+    return f"{median:.2f} ({low:.2f} to {high:.2f})"
 
 
 def machine() -> str:
@@ -48,13 +61,16 @@ def machine() -> str:
 def table(results: Results) -> str:
     lines = []
     for case, contenders in results.items():
-        lines += [f"| {_TITLES[case]} | GB/s | quartiles | ms | over tuned NIXL | CPU s per GB |", "|---|" + "--:|" * 5]
-        for name, samples in sorted(contenders.items(), key=lambda item: -speed(item[1])):
-            low, median, high = quartiles(samples)
+        lines += [f"| {_TITLES[case]} | GB/s | ms | over tuned NIXL | CPU s per GB |", "|---|" + "--:|" * 4]
+        for name, runs in sorted(contenders.items(), key=lambda item: -_overall(item[1])):
+            samples = [sample for run in runs for sample in run]
             wall_ms = 1e3 * statistics.median(sample.wall_s for sample in samples)
-            ratio = f"{median / speed(contenders[BASELINE]):.2f}" if BASELINE in contenders else ""
+            ratios = [
+                speed(own) / speed(theirs) for own, theirs in zip(runs, contenders.get(BASELINE, ()), strict=False)
+            ]
+            ratio = _with_range(ratios) if ratios and name != BASELINE else ""
             cpu = statistics.median(sample.cpu_s / sample.size_bytes * 1e9 for sample in samples)
-            lines.append(f"| {name} | {median:.2f} | {low:.2f} to {high:.2f} | {wall_ms:.2f} | {ratio} | {cpu:.2f} |")
+            lines.append(f"| {name} | {_with_range(map(speed, runs))} | {wall_ms:.2f} | {ratio} | {cpu:.2f} |")
         lines.append("")
     return "\n".join([*lines, machine() + "."])
 
@@ -72,13 +88,13 @@ def draw(results: Results, path: Path) -> None:
     figure = Figure(figsize=(8, 0.27 * sum(heights) + 0.8), layout="constrained")
     panels = figure.subplots(len(results), squeeze=False, height_ratios=heights)[:, 0]
     for panel, (case, contenders) in zip(panels, results.items(), strict=True):
-        for row, (name, samples) in enumerate(sorted(contenders.items(), key=lambda item: speed(item[1]))):
-            low, median, high = quartiles(samples)
+        for row, (name, runs) in enumerate(sorted(contenders.items(), key=lambda item: _overall(item[1]))):
+            low, median, high = spread(map(speed, runs))
             colour = "#1f6fb2" if name.startswith("kvferry") else "#a8adb3"
             panel.barh(name, median, xerr=[[median - low], [high - median]], color=colour)
             panel.annotate(f"{median:.1f}", (high, row), xytext=(4, 0), textcoords="offset points", va="center")
         panel.set_title(_TITLES[case], loc="left")
         panel.spines[["top", "right"]].set_visible(False)
-    panels[-1].set_xlabel("GB/s: medians and quartiles. Only the blue engines verify what they move.")
+    panels[-1].set_xlabel("GB/s: the median and range of the runs. Only the blue engines verify what they move.")
     with mpl.rc_context({"svg.fonttype": "none"}):
         figure.savefig(path)

@@ -1,16 +1,17 @@
 """kvferry beside other engines and memcpy, on the same work, taking turns within one run.
 
-    python -m benchmarks.transfer [--cases ABC] [--only NAME ...] [--rounds 3] [--chart FILE.svg] [--table FILE.md]
+    python -m benchmarks.transfer [--cases ABC] [--only NAME ...] [--runs 3] [--rounds 2] [--chart FILE] [--table FILE]
 
 The clock runs in the receiver, from telling the other processes to start until it knows that its pages are
 written. For kvferry that is the group's verdict. Every contender is left idle for 10 ms before each
-run, as in a server, and every run's bytes are checked afterwards.
+transfer, as in a server, and every transfer's bytes are checked afterwards.
 """
 
 from __future__ import annotations
 
 import argparse
 import asyncio
+import itertools
 import os
 import sys
 import tempfile
@@ -108,7 +109,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cases", default="ABC")
     parser.add_argument("--only", nargs="+", choices=[*SETUPS, "memcpy"], default=[*SETUPS, "memcpy"], metavar="NAME")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--runs", type=int, default=3, help="of the whole benchmark; each gives a median and a ratio")
+    parser.add_argument("--rounds", type=int, default=2, help="the turns that each contender has in a run")
     parser.add_argument("--chart", type=Path, help="also draw the results; needs matplotlib")
     parser.add_argument(
         "--table", type=Path, help="also write the table to this file, between its two markers if it has them"
@@ -116,6 +118,8 @@ def main() -> None:
     options = parser.parse_args()
     if not options.cases or set(options.cases) - set(CASES):
         parser.error(f"--cases takes letters from {''.join(CASES)}")
+    if min(options.runs, options.rounds) < 1:
+        parser.error("--runs and --rounds must be at least 1")
     isolated, names = isolate(), []
     for name in options.only:
         if name in SETUPS and (reason := SETUPS[name].skip_reason(isolated=isolated)):
@@ -123,12 +127,11 @@ def main() -> None:
         else:
             names.append(name)
     results: report.Results = {case: {} for case in options.cases}
-    for case in options.cases:
-        for number in range(options.rounds):
-            for name in (name for name in names if name == "memcpy" or case in SETUPS[name].cases):
-                samples = time_memcpy(case) if name == "memcpy" else time_contender(name, case)
-                results[case].setdefault(name, []).extend(samples)
-                print(f"{case}, round {number + 1}, {name}: {report.speed(samples):.2f} GB/s", file=sys.stderr)
+    for run, case, turn in itertools.product(range(options.runs), options.cases, range(options.rounds)):
+        for name in (name for name in names if name == "memcpy" or case in SETUPS[name].cases):
+            samples = time_memcpy(case) if name == "memcpy" else time_contender(name, case)
+            results[case].setdefault(name, [[] for _ in range(options.runs)])[run] += samples
+            print(f"run {run + 1}, {case}, round {turn + 1}, {name}: {report.speed(samples):.2f} GB/s", file=sys.stderr)
     print(table := report.table(results))
     if options.table:
         report.write_table(options.table, table)

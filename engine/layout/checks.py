@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+import struct
 from array import array
 from collections.abc import Iterable, Sized
 from contextlib import suppress
@@ -13,6 +14,7 @@ from numbers import Real
 from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 
 MAX_INT = (1 << 63) - 1
 MAX_TOKENS = 1 << 24
@@ -74,7 +76,9 @@ def as_seconds(name: str, value: object) -> float:
 def int_array(name: str, values: Iterable[int], most: int = MAX_TOKENS) -> array[int]:
     """A list, tuple, range, iterator, array or tensor of at most `most` integers."""
     if (plain := _plain(values, most)) is not None:
-        return array("q", plain)
+        return array("q", struct.pack(f"{len(plain)}q", *plain))  # twice as fast as from the list
+    if type(values) is np.ndarray and values.dtype == np.int64 and values.ndim == 1 and len(values) <= most:
+        return array("q", values.tobytes())
     numbers = array("q")
     try:
         if isinstance(values, str | bytes | bytearray):

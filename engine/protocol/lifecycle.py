@@ -26,10 +26,9 @@ class State(StrEnum):
     CLOSING = auto()
     DONE = auto()
 
-    @property
-    def phase(self) -> State:
-        """The name under which reports count the time in this state."""
-        return State.COPYING if self is State.SUSPECT else self
+
+PHASES = {state: state for state in State} | {State.SUSPECT: State.COPYING}
+"""The name under which reports count the time in each state."""
 
 
 class Event(StrEnum):

@@ -11,7 +11,7 @@ from kvferry.engine.protocol import limits
 from kvferry.engine.protocol.actions import Finish, Revoke
 from kvferry.engine.protocol.context import Context
 from kvferry.engine.protocol.group.barrier import Barrier
-from kvferry.engine.protocol.lifecycle import Event, State, Table
+from kvferry.engine.protocol.lifecycle import PHASES, Event, State, Table
 from kvferry.engine.protocol.messages import Ballot, Decision, Key, Outcome, Weight
 from kvferry.engine.verdict import Evidence, Reason
 
@@ -49,8 +49,8 @@ class Transfer:
         if state is self.state:
             return False
         self.state = state
-        if state.phase is not self._history[-1][0]:
-            self._history.append((state.phase, self.context.now_s))
+        if (phase := PHASES[state]) is not self._history[-1][0]:
+            self._history.append((phase, self.context.now_s))
         return True
 
     def start_clock(self) -> None:

@@ -24,7 +24,7 @@ def tally(key: Key, ballots: Mapping[int, Ballot], size: int) -> tuple[Outcome, 
     cast = [ballot for _, ballot in sorted(ballots.items())]
     for ballot in cast:
         if ballot.weight is Weight.RELAY:
-            return ballot.outcome, size == 1
+            return ballot.outcome, False
     noes = [ballot.outcome for ballot in sorted(cast, key=_precedence) if ballot.outcome.reason is not None]
     reason, detail = (noes[0].reason, noes[0].detail) if noes else (None, "")
     unanimous = len(cast) == size
@@ -82,6 +82,9 @@ class Barrier:
 
     def vote(self, key: Key, ballot: Ballot, remaining_s: float) -> None:
         context = self._context
+        if context.config.size == 1:  # there is nothing to intersect
+            outcome = ballot.outcome if ballot.reached is None else ballot.outcome._replace(tokens=ballot.reached)
+            return self.on_decision(Decision(key, next(self._numbers), outcome, unanimous=True))
         if self._group.leads:
             return self._count(0, Vote(key, ballot, remaining_s))
         self._group.tell(Vote(key, ballot, remaining_s))
@@ -109,7 +112,8 @@ class Barrier:
         self.polls.pop(key, None)
         self._context.timers.cancel(("leader", key))
         # Only a rank that voted is told of a `meta`, so no late caller needs it.
-        self.decisions[key] = replace(decision, outcome=decision.outcome.with_meta(None))
+        outcome = decision.outcome
+        self.decisions[key] = decision if outcome.meta is None else replace(decision, outcome=outcome.with_meta(None))
         if len(self.decisions) > limits.MAX_REMEMBERED:
             self.decisions.popitem(last=False)
         self._on_decision(decision)
@@ -131,7 +135,7 @@ class Barrier:
         poll = self.polls.setdefault(key, _Poll())
         poll.ballots[rank] = vote.ballot
         closes_s = context.now_s + vote.remaining_s + limits.BARRIER_GRACE_S
-        if vote.ballot.weight is not Weight.VOTE or context.config.size == 1:
+        if vote.ballot.weight is not Weight.VOTE:
             self._decide(key)
         elif len(poll.ballots) == context.config.size:
             self._complete[key] = None
