@@ -189,6 +189,7 @@ class Snapshot:
     `checkpoint` is where recurrent state can be restored to once a receive has overwritten it.
     `held_from` has, for window groups, the row before which the blocks hold nothing valid.
     `fill_from` has, for window groups, the row from which a receive must write even what lies before the window.
+    `reused` has, for groups that keep every row, how many the blocks hold already, if that is beyond `valid`.
     `tracked` says that a PrefixCache knows which rows were written. Otherwise only the host does.
     `tail` has copies of the rows that the model changes in place, if a save needs them.
     """
@@ -203,10 +204,13 @@ class Snapshot:
     epoch: Epoch = field(default_factory=Epoch)
     tracked: bool = False
     tail: KVPool | None = None
+    reused: Mapping[str, int] = field(default_factory=dict)
 
     def lacking(self, group: Group, tokens: int) -> range:
         """The rows that a receive up to this many tokens writes."""
         rows = group.rows(tokens, self.valid)
+        if group.name in self.reused:
+            return rows[max(0, self.reused[group.name] - rows.start) :]
         return range(min(rows.start, self.fill_from.get(group.name, rows.start)), rows.stop)
 
     @property

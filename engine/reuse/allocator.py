@@ -62,7 +62,11 @@ class Allocator:
 
     def refresh(self, key: Hashable) -> None:
         """Make the block cached under this key the last to be evicted."""
-        if (block := self._by_key.get(key)) is not None and block in self._evictable:
+        if (block := self._by_key.get(key)) is not None:
+            self.touch(block)
+
+    def touch(self, block: int) -> None:
+        if block in self._evictable:
             self._evictable.move_to_end(block)
 
     def forget(self) -> None:

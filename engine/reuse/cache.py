@@ -10,7 +10,7 @@ import itertools
 import math
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -22,6 +22,8 @@ from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.reuse.allocator import Allocator, PoolExhausted
 from kvferry.engine.reuse.keys import PrefixKeys
 from kvferry.engine.reuse.reservation import CachedRequest, Checkpoint, Releases, Reservation
+from kvferry.engine.reuse.rows import take_with_rows
+from kvferry.engine.reuse.windows import TrimmedWindow
 from kvferry.engine.verdict import Verdict
 
 _last_to_reserve: weakref.WeakKeyDictionary[KVPool, weakref.ref[PrefixCache]] = weakref.WeakKeyDictionary()
@@ -38,6 +40,10 @@ class PrefixCache:
         self.pool = pool
         self._paged = [group for group in pool.spec.groups if not group.rules.one_position]
         self._windows = [group for group in self._paged if group.rules.slides]
+        # Where windows or state can cut a hit short, these groups' rows are worth having by themselves.
+        self._reusable = [
+            group for group in self._paged if group.rules.grows and not group.rules.rewritten and not pool.spec.resume.grows
+        ]
         self._states = [group.name for group in pool.spec.groups if group.rules.one_position]
         self._block_tokens = {group.name: pool.block_rows[group.name] * group.row_tokens for group in self._paged}
         self._step = math.lcm(*self._block_tokens.values())  # a hit ends on a block boundary of every group
@@ -63,30 +69,46 @@ class PrefixCache:
         self._follow_pool()
         return self._lookup(keys, len(tokens))[0]
 
-    def reserve(self, tokens: Iterable[int], *, salt: bytes) -> Reservation:
+    def reserve(self, tokens: Iterable[int], *, salt: bytes, trim_windows: bool = False) -> Reservation:
         """Pin the cached prefix and allocate the rest, or raise PoolExhausted and change nothing.
 
         The last token's block is never taken from the cache, so the model can compute that token in place.
+        With `trim_windows`, a window group gets only the blocks that a receive writes. Call `prepare_step` before the
+        model computes tokens. Each commit then gives back the blocks that the window has left.
         """
+        if not isinstance(trim_windows, bool):
+            raise TypeError(f"trim_windows must be True or False, not {trim_windows!r:.40}")
         request = CachedRequest(tokens, salt, self._grain, self.pool, self._release)
         self._follow_pool()
         self._take_pool()
         self._reap()
-        request.epoch, length = self._epoch, len(request.tokens)  # following the pool may have begun a new one
-        hit, cached = self._lookup(request.keys, length - 1)
-        pinned = [(self._blocks[name], block) for name, table in cached.items() for block in table if block != HOLE]
-        fresh = {name: -(-length // size) - hit // size for name, size in self._block_tokens.items()}
-        fresh |= dict.fromkeys(self._states, 1)
-        self._require(fresh, Counter(blocks for blocks, block in pinned if not blocks.is_pinned(block)))
-        for blocks, block in pinned:
-            blocks.pin(block)
-        for name in self._block_tokens:
-            request.tables[name].grow(cached[name])
-        self._grow(request, fresh)
-        if hit:
-            request.checkpoint = Checkpoint(hit, {name: cached[name][0] for name in self._states})
-            self._restore(request)
+        request.epoch = self._epoch  # following the pool may have begun a new one
+        for group in self._windows if trim_windows else ():
+            name = group.name
+            request.trimmed[name] = TrimmedWindow(group, self._block_tokens[name], request.tables[name], self._blocks[name])
+        hit, cached = self._lookup(request.keys, len(request.tokens) - 1)
+        try:
+            self._allocate(request, hit, cached)
+        except PoolExhausted:
+            if not (hit and request.trimmed):
+                raise
+            self._allocate(request, *self._lookup(request.keys, 0))  # without the hit's windows, it may fit
         return Reservation(request)
+
+    def prepare_step(self, extent: Extent, end: int) -> None:
+        """Find the window blocks for computing from the valid prefix to `end`, or raise PoolExhausted.
+
+        Only an extent that was reserved with `trim_windows` can lack any.
+        """
+        request = self._own(extent)
+        rows = range(request.valid, self._position(request, end))
+        self._fill(request, dict.fromkeys(request.trimmed, rows))
+
+    def prepare_load(self, extent: Extent, end: int) -> None:
+        """The same for a load that ends at `end`, as `store.match` gives it. It needs only the windows there."""
+        request = self._own(extent)
+        end = self._position(request, end)
+        self._fill(request, {name: self.pool.spec.group(name).rows(end, request.valid) for name in request.trimmed})
 
     def extend(self, extent: Extent, tokens: Iterable[int]) -> None:
         """Append tokens and find blocks for them, or raise PoolExhausted and change nothing.
@@ -102,6 +124,37 @@ class PrefixCache:
         self._require(fresh, Counter())
         self._grow(request, fresh)
         request.tokens.grow(tokens)
+
+    def truncate(self, extent: Extent, length: int, *, state_restored: bool = False) -> None:
+        """Drop the tokens from `length` on, such as rejected drafts, and free their blocks. None may be valid yet.
+
+        A model that has run over them has also changed any recurrent state and opaque block. With such groups, put
+        those back as they were after `length` tokens, and say so with `state_restored`.
+        """
+        request = self._own(extent)
+        length = self._position(request, length)
+        request.require_settled()
+        if length < request.valid:
+            raise ValueError(
+                f"{request.valid} tokens are committed and may be shared, so it can't be cut to {length}: "
+                "commit only the tokens that were accepted"
+            )
+        if length == len(request.tokens):
+            return
+        if request.uncommitted:
+            raise ValueError("commit the last receive's verdict first: it may admit the tokens to be dropped")
+        if request.sends and length < request.sent_tokens:
+            raise ValueError(f"a send of the first {request.sent_tokens} tokens is pending; wait for its handle first")
+        if self.pool.spec.resume.rewritten and state_restored is not True:
+            raise ValueError(
+                f"the dropped tokens may be part of this cache's state; restore that to token {length}, "
+                "and pass state_restored=True"
+            )
+        request.tokens.cut(length)
+        request.keys.cut(length)
+        request.reused = {}
+        for name, size in self._block_tokens.items():
+            self._give_back(request, name, request.tables[name].cut(-(-length // size)))
 
     def commit(self, extent: Extent, verdict: Verdict) -> None:
         """Admit what every rank verified, and set `extent.valid_tokens` to where the request resumes.
@@ -147,8 +200,11 @@ class PrefixCache:
             raise ValueError(
                 f"only the last window was received, so token {start} would attend to rows that never came"
             )
+        if any(window.holes(range(valid, end)) for window in request.trimmed.values()):
+            raise ValueError(f"tokens {valid} to {end} have no window blocks: call prepare_step before computing them")
         request.uncommitted = False
         if end > valid:
+            request.reused = {}
             self._advance(request, end)
 
     def clear(self) -> None:
@@ -188,6 +244,60 @@ class PrefixCache:
         self._follow_pool()
         return request
 
+    @staticmethod
+    def _position(request: CachedRequest, tokens: int) -> int:
+        if not 0 <= (tokens := as_int("a position", tokens)) <= len(request.tokens):
+            raise ValueError(f"token {tokens} is not within the extent's {len(request.tokens)}")
+        return tokens
+
+    def _allocate(self, request: CachedRequest, hit: int, cached: Mapping[str, list[int]]) -> None:
+        length = len(request.tokens)
+        pinned = [(self._blocks[name], block) for name, table in cached.items() for block in table if block != HOLE]
+        fresh = {name: -(-length // size) - hit // size for name, size in self._block_tokens.items()}
+        fresh |= dict.fromkeys(self._states, 1)
+        holes = {name: max(0, each.window(length).start - len(cached[name])) for name, each in request.trimmed.items()}
+        for name, count in holes.items():
+            fresh[name] -= count
+        self._require(fresh, Counter(blocks for blocks, block in pinned if not blocks.is_pinned(block)))
+        for blocks, block in pinned:
+            blocks.pin(block)
+        for name in self._block_tokens:
+            request.tables[name].grow([*cached[name], *[HOLE] * holes.get(name, 0)])
+        for group in self._reusable:
+            name, table = group.name, request.tables[group.name]
+            if further := list(self._cached_after(request, name, len(table))):
+                request.reused[name] = (len(table) + len(further)) * self.pool.block_rows[name]
+                table.grow(take_with_rows(self.pool, name, self._blocks[name], further, fresh.pop(name)))
+        self._grow(request, fresh)
+        if hit:
+            request.checkpoint = Checkpoint(hit, {name: cached[name][0] for name in self._states})
+            self._restore(request)
+
+    def _cached_after(self, request: CachedRequest, name: str, count: int) -> Iterator[int]:
+        """A group's cached blocks that follow the request's first `count`, up to the last token's."""
+        size = self._block_tokens[name]
+        for end in range((count + 1) * size, len(request.tokens), size):
+            if (block := self._blocks[name].find((name, request.keys.at(end)))) is None:
+                return
+            yield block
+
+    def _fill(self, request: CachedRequest, rows: Mapping[str, range]) -> None:
+        if request.trimmed:
+            self._reap()
+            holes = {name: request.trimmed[name].holes(wanted) for name, wanted in rows.items()}
+            self._require({name: len(indices) for name, indices in holes.items()}, Counter())
+            for name, indices in holes.items():
+                request.trimmed[name].fill(indices)
+
+    def _give_back(self, request: CachedRequest, name: str, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            if block == HOLE:
+                continue
+            if block in request.sent_blocks.get(name, ()):
+                request.kept_blocks.append((name, block))
+            else:
+                self._blocks[name].unpin(block)
+
     def _lookup(self, keys: PrefixKeys, limit: int) -> tuple[int, dict[str, list[int]]]:
         """The longest hit within the limit, and each group's table for it."""
         found: dict[str, list[int]] = {}
@@ -217,8 +327,12 @@ class PrefixCache:
         return slice(group.rows(tokens).start * group.row_tokens // size, tokens // size)
 
     def _has_windows(self, request: CachedRequest, tokens: int) -> bool:
-        """Whether no window that ends with this many tokens reaches into rows that a receive skipped."""
-        return all(group.rows(tokens).start >= request.held_from.get(group.name, 0) for group in self._windows)
+        """Whether no window that ends with this many tokens reaches into rows that were skipped or given back."""
+        return all(
+            (rows := group.rows(tokens)).start >= request.held_from.get(group.name, 0)
+            and (group.name not in request.trimmed or request.trimmed[group.name].holds(rows.start))
+            for group in self._windows
+        )
 
     def _require(self, fresh: Mapping[str, int], revived: Counter[Allocator]) -> None:
         for name, count in fresh.items():
@@ -234,8 +348,15 @@ class PrefixCache:
             request.tables[name].grow([self._blocks[name].take() for _ in range(count)])
 
     def _advance(self, request: CachedRequest, valid: int) -> None:
-        """Move the valid prefix on, and share the full blocks that it has gained."""
+        """Move the valid prefix on, share the full blocks that it has gained, and trim the windows that it has left."""
         request.valid = valid
+        self._share(request)
+        fallback = request.checkpoint.tokens if self.pool.spec.resume.rewritten else 0
+        for name, window in request.trimmed.items():
+            self._give_back(request, name, window.trim(valid, fallback))
+
+    def _share(self, request: CachedRequest) -> None:
+        valid = request.valid
         shared, stop = request.checkpoint.tokens, valid - valid % self._step
         if stop <= shared or request.epoch.over:
             return
@@ -246,10 +367,14 @@ class PrefixCache:
             return
         for name, size in self._block_tokens.items():
             first = max(shared // size, -(-request.held_from.get(name, 0) // size))
-            for index in range(first, stop // size):
-                self._blocks[name].publish((name, request.keys.at((index + 1) * size)), request.tables[name][index])
+            self._publish(request, name, range(first, stop // size))
         self._unpin_slots(request.checkpoint.slots)
         request.checkpoint = Checkpoint(stop, slots, dict(request.held_from))
+
+    def _publish(self, request: CachedRequest, name: str, indices: range) -> None:
+        for index in indices:
+            if (block := request.tables[name][index]) != HOLE:
+                self._blocks[name].publish((name, request.keys.at((index + 1) * self._block_tokens[name])), block)
 
     def _save_state(self, request: CachedRequest, key: bytes) -> dict[str, int] | None:
         """Cache a copy of the state, since the request goes on changing its own. None if there is no room."""
@@ -295,11 +420,19 @@ class PrefixCache:
     def _free(self, request: CachedRequest) -> None:
         self._unpin_slots(request.checkpoint.slots)
         self._unpin_slots({name: request.tables[name][0] for name in self._states})
+        for name, block in request.kept_blocks:
+            self._blocks[name].unpin(block)
+        shared = dict.fromkeys(self._block_tokens, request.checkpoint.tokens)
+        # Until now a fall back to the checkpoint could have written these rows again.
+        for group in () if request.epoch.over else self._reusable:
+            name, size = group.name, self._block_tokens[group.name]
+            self._publish(request, name, range(shared[name] // size, request.valid // size))
+            shared[name] = request.valid
         for name, size in self._block_tokens.items():
             blocks, table = self._blocks[name], request.tables[name]
             for index in range(len(table), 0, -1):
                 if table[index - 1] != HOLE:
                     blocks.unpin(table[index - 1])
                     # If another request's copy won, it must outlive the blocks that this one cached after it.
-                    if index * size <= request.checkpoint.tokens:
+                    if index * size <= shared[name]:
                         blocks.refresh((name, request.keys.at(index * size)))

@@ -15,6 +15,7 @@ from kvferry.engine.layout.checks import int_list
 from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.reuse.keys import PrefixKeys
 from kvferry.engine.reuse.sealed import SealedDict, SealedList
+from kvferry.engine.reuse.windows import TrimmedWindow
 from kvferry.engine.verdict import Verdict
 
 
@@ -45,6 +46,12 @@ class CachedRequest(BlockOwner):
         self.valid = 0
         self.held_from: dict[str, int] = {}
         self.checkpoint = Checkpoint()
+        self.reused: dict[str, int] = {}  # as in a Snapshot
+        self.trimmed: dict[str, TrimmedWindow] = {}
+        self.sent_tokens = 0
+        # Ranks see a send end at different times, and must free alike. So the blocks that one listed stay to the end.
+        self.sent_blocks: dict[str, set[int]] = {}
+        self.kept_blocks: list[tuple[str, int]] = []  # those of them that have left the tables
         self.sends: list[None] = []  # a BlockingEngine ends them on its own thread: `pop` is atomic, and `-=` is not
         self.receiving = False
         self.verdict: Verdict | None = None
@@ -77,7 +84,7 @@ class CachedRequest(BlockOwner):
         tables = {group.name: np.array(self.tables[group.name], dtype=np.int64) for group in pool.held_groups}
         prompt, held_from = Prompt(self.tokens, self.salt), dict.fromkeys(self.tables, 0) | self.held_from
         return Snapshot(
-            pool.spec, prompt, tables, self.valid, self.checkpoint.tokens, held_from, epoch=self.epoch, tracked=True
+            pool.spec, prompt, tables, self.valid, self.checkpoint.tokens, held_from, epoch=self.epoch, tracked=True, reused=self.reused,
         )
 
     def offerable(self) -> int:
@@ -92,6 +99,9 @@ class CachedRequest(BlockOwner):
             self.verdict, self.receiving = None, True
         else:
             self.sends.append(None)
+            self.sent_tokens = len(self.tokens)
+            for name in self.trimmed:
+                self.sent_blocks.setdefault(name, set()).update(self.tables[name])
 
     def sent(self) -> None:
         self.sends.pop()
@@ -151,7 +161,7 @@ class Reservation(Extent):
     def __setattr__(self, name: str, value: object) -> None:
         if name in ("tokens", "blocks", "salt", "valid_tokens", "whole_blocks"):
             raise AttributeError(
-                f"{name} is read-only: only commit, commit_computed and extend change a reserved extent"
+                f"{name} is read-only: only its PrefixCache changes a reserved extent"
             )
         super().__setattr__(name, value)
 

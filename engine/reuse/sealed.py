@@ -17,6 +17,15 @@ class SealedList(list[int]):
     def grow(self, values: Iterable[int]) -> None:
         super().extend(values)
 
+    def put(self, index: int, value: int) -> None:
+        super().__setitem__(index, value)
+
+    def cut(self, length: int) -> list[int]:
+        """Returns what was cut off."""
+        rest = self[length:]
+        super().__delitem__(slice(length, None))
+        return rest
+
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)
 

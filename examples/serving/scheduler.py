@@ -25,6 +25,7 @@ class Scheduler:
         self._queue = asyncio.Lock()  # first come, first served, so that short prompts can't starve a long one
         self._released = asyncio.Event()
         self._holders = 0
+        self._stalled = 0  # holders that wait for window blocks
 
     @asynccontextmanager
     async def reserve(self, tokens: list[int], salt: bytes) -> AsyncIterator[Extent]:
@@ -35,7 +36,7 @@ class Scheduler:
         async with self._queue:
             while True:
                 try:
-                    extent = self.cache.reserve(tokens, salt=salt)
+                    extent = self.cache.reserve(tokens, salt=salt, trim_windows=True)
                     break
                 except PoolExhausted as error:
                     if not self._holders:
@@ -56,6 +57,7 @@ class Scheduler:
         start = extent.valid_tokens
         # Chunks end on block boundaries, which is where recurrent state can be cached.
         end = min(start - start % self._chunk_tokens + self._chunk_tokens, len(extent.tokens))
+        await self._prepare(extent, end)
         token = await self._run(lambda: self._paged.forward(extent, start, end))
         self.cache.commit_computed(extent, start=start, end=end)
         return token
@@ -67,6 +69,21 @@ class Scheduler:
         while extent.valid_tokens < len(extent.tokens):
             token = await self.step(extent)
         return token
+
+    async def _prepare(self, extent: Extent, end: int) -> None:
+        """Wait for a step's sliding-window blocks. Raises PoolExhausted if every other holder waits for them too."""
+        while True:
+            try:
+                return self.cache.prepare_step(extent, end)
+            except PoolExhausted:
+                if self._stalled == self._holders - 1:
+                    raise
+            self._stalled += 1
+            try:
+                self._released.clear()
+                await self._released.wait()
+            finally:
+                self._stalled -= 1
 
     async def _run(self, model_call: Callable[[], torch.Tensor]) -> int:
         """If cancelled, it waits for a call that has begun: a thread can't be stopped, and this one writes pages."""

@@ -4,7 +4,9 @@ A transfer must verify unless the simulation gave it a cause to fail, so a libra
 """
 
 import math
+from functools import partial
 
+import seam.state
 from cache_instance import Transfer, require
 
 from kvferry.engine import PoolExhausted
@@ -81,6 +83,8 @@ class Client:
         self.requests.append(request)
         self.world.prompts.append(prompt)
         self.note("cache hits" if request.valid else "cache misses", f"{request.name}: {request.valid} of {prompt}")
+        self.world.counts["requests with trimmed windows"] += instance.trims and "window" in instance.kinds
+        self.world.counts["requests that reuse rows"] += not instance.plain and seam.state.reuses_rows(request.extents()[0])
         request.check()
         return request
 
@@ -97,9 +101,9 @@ class Client:
             start = request.valid
             if start and self.rng.random() < self.world.save_chance:
                 self.save(request)
-            self.compute(
-                request, start, self.world.near_boundary(self.rng, start + 1, request.length + 16, request.length)
-            )
+            end = self.world.near_boundary(self.rng, start + 1, request.length + 16, request.length)
+            await self.with_room(request.instance, partial(request.prepare_step, end))
+            self.compute(request, start, end)
             for handle in offer.handles if offer else ():
                 handle.advance(request.valid)
 
@@ -118,9 +122,13 @@ class Client:
             await self.await_saves(request)
         for _ in range(self.rng.choice([1, 1, 2, 4])):
             await self.turn()
-            tokens = [self.rng.randrange(3) for _ in range(self.rng.choice([1, 1, 3]))]
+            tokens = [self.rng.randrange(3) for _ in range(self.rng.choice([1, 1, 3, 9]))]
             await self.with_room(request.instance, lambda tokens=tokens: request.append(tokens))
-            self.compute(request, request.valid, request.length)
+            if not request.instance.plain and len(tokens) > 1 and self.rng.random() < 0.6:
+                self.note("rejected drafts", request.name)
+                request.speculate(self.rng.randrange(1, len(tokens)))
+            else:
+                self.compute(request, request.valid, request.length)
 
     def save(self, request):
         tokens, instance = request.valid, request.instance
@@ -149,6 +157,7 @@ class Client:
     async def load(self, request):
         instance, before = request.instance, request.valid
         stored = instance.store.match(request.toy.tokens, salt=request.salt)
+        await self.with_room(instance, partial(request.prepare_load, stored))
         request.receive(self.world.new_id(), instance.store)
         await self.turn()
         verdict = await request.commit()

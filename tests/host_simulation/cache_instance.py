@@ -88,10 +88,11 @@ class Instance:
             "chunk_bytes": rng.choice([2048, 1 << 16]),
             "max_repairs": rng.choice([0, 2]),
         }
+        self.trims = not plain and rng.random() < 0.6
         self.engines, self.requests, self.resets = [], [], 0
         self.layers = [list(_layers(pool)) for pool in self.pools]
         self.model, self.weights, self.store = spec.model, None, None
-        self.description = f"{name}: {plain=} {tp=} {stages=} {wrapped=} {self.block_tokens} {faulty=} {self.options}"
+        self.description = f"{name}: {plain=} {self.trims=} {tp=} {stages=} {wrapped=} {self.block_tokens} {faulty=} {self.options}"
 
     def _pool(self, spec, shard, layout, wrapped):
         pool = KVPool.allocate(spec, self.num_blocks, self.block_tokens, shard=shard, layout=layout)
@@ -193,6 +194,11 @@ class Request:
         self.toy.forward(self.layers(), start, end, weights=self.instance.weights)
         self._computed(start, end)
 
+    def prepare_step(self, end):
+        """Raises PoolExhausted."""
+
+    prepare_load = prepare_step
+
     def append(self, tokens):
         self._extend(tokens)
         self.toy.tokens += tokens
@@ -246,9 +252,9 @@ class Request:
 class CachedRequest(Request):
     def __init__(self, instance, name, prompt):
         super().__init__(instance, name, prompt)
-        self._extents = self._on_ranks(lambda _, cache: cache.reserve(prompt.tokens, salt=prompt.salt))
+        self._extents = self._on_ranks(lambda _, cache: cache.reserve(prompt.tokens, salt=prompt.salt, trim_windows=instance.trims))
         self.toy.admit(self.valid, instance.weights)
-        self.computed_all = not self.valid
+        self.computed_all = not self.valid and not instance.trims
 
     def _on_ranks(self, call):
         first, *others = self.instance.caches
@@ -271,6 +277,23 @@ class CachedRequest(Request):
 
     def _computed(self, start, end):
         self._on_ranks(lambda rank, cache: cache.commit_computed(self._extents[rank], start=start, end=end))
+
+    def prepare_step(self, end):
+        self._on_ranks(lambda rank, cache: cache.prepare_step(self._extents[rank], end))
+
+    def prepare_load(self, end):
+        self._on_ranks(lambda rank, cache: cache.prepare_load(self._extents[rank], end))
+
+    def speculate(self, accepted):
+        """Compute all the new tokens, and keep the first few. The model puts its state back by running those again."""
+        start, restores = self.valid, bool(self.instance.kinds & {"state", "opaque"})
+        self.toy.forward(self.layers(), start, self.length, weights=self.instance.weights)
+        self._on_ranks(lambda rank, cache: cache.truncate(self._extents[rank], start + accepted, state_restored=restores))
+        del self.toy.tokens[start + accepted :]
+        self.toy.restart(start + accepted)
+        if restores:
+            self.toy.write(self.layers(), start, self.length, weights=self.instance.weights)
+        self._computed(start, self.length)
 
     def _extend(self, tokens):
         self._on_ranks(lambda rank, cache: cache.extend(self._extents[rank], tokens))

@@ -14,7 +14,7 @@ HAPPENINGS = (
     "preemptions, queued receives, receive: cancelled, receive: incompatible, receive: prompt_mismatch, "
     "receivers with shorter prompts, receives of whole blocks, receives that had to verify, "
     "receives that had to verify after a change, saves during prefill, steps across a change, store hits, "
-    "streamed offers, weight changes"
+    "streamed offers, weight changes, rejected drafts, requests with trimmed windows, requests that reuse rows"
 )
 
 
@@ -37,6 +37,8 @@ def test_no_request_attends_to_a_wrong_row_and_clean_transfers_verify():
         (plants.frames_have_no_checksum, [11, 19]),
         (plants.state_is_saved_under_the_wrong_position, [3, 8]),
         (plants.a_received_window_is_sent_on, [17, 21]),
+        (plants.the_checkpoints_window_is_trimmed, []),
+        (plants.reused_rows_are_not_copied, []),
         (plants.every_receive_is_refused, [1, 3]),
         (plants.nothing_is_cached, [0, 1]),
     ],

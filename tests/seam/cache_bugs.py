@@ -7,6 +7,8 @@ from types import SimpleNamespace
 
 from kvferry.engine import Engine, KVPool, PrefixCache
 from kvferry.engine.extent import BlockOwner, Prompt, Snapshot
+from kvferry.engine.reuse import rows
+from kvferry.engine.reuse.windows import TrimmedWindow
 from kvferry.transport import codec
 
 
@@ -69,6 +71,17 @@ def state_is_saved_under_the_wrong_position(patch):
 def a_received_window_is_sent_on(patch):
     patch.setattr(BlockOwner, "received", lambda *_: None)
     return "WrongRow: .* of window layer"
+
+
+def the_checkpoints_window_is_trimmed(patch):
+    original = TrimmedWindow.trim
+    patch.setattr(TrimmedWindow, "trim", lambda window, valid, fallback: original(window, valid, 0))
+    return "WrongRow: .* but holds a hole"
+
+
+def reused_rows_are_not_copied(patch):
+    patch.setattr(rows, "_copy", lambda *_: None)
+    return "WrongRow: .* of (full|compressed) layer"
 
 
 def every_receive_is_refused(patch):

@@ -37,7 +37,8 @@ async def prefill_worker(pipe: MessagePipe, settings: DemoSettings) -> None:
         store, stateful = worker.store, "state" in worker.paged.pool.spec.kinds
         while True:
             request = await _next_request(pipe, worker)
-            with worker.paged.cache.reserve(request["tokens"], salt=SALT) as extent:
+            # A store serves shorter prompts only from windows that were saved, so with one they are all kept.
+            with worker.paged.cache.reserve(request["tokens"], salt=SALT, trim_windows=store is None) as extent:
                 disk = {} if store is None else await _load(worker, store, request["id"], extent)
                 started = perf_counter()
                 if store is not None and stateful:  # state can't run its last token again, so it is saved before it
@@ -57,7 +58,7 @@ async def decode_worker(pipe: MessagePipe, settings: DemoSettings) -> None:
     async with _start(pipe, settings._replace(store=None)) as worker:
         while True:
             request = await _next_request(pipe, worker)
-            with worker.paged.cache.reserve(request["tokens"], salt=SALT) as extent:
+            with worker.paged.cache.reserve(request["tokens"], salt=SALT, trim_windows=True) as extent:
                 transfer, first_token = await _receive(worker, request, extent)
                 started = perf_counter()
                 answer = await asyncio.to_thread(_answer, worker.paged, extent, first_token, settings.max_new_tokens)
