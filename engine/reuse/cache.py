@@ -42,7 +42,9 @@ class PrefixCache:
         self._windows = [group for group in self._paged if group.rules.slides]
         # Where windows or state can cut a hit short, these groups' rows are worth having by themselves.
         self._reusable = [
-            group for group in self._paged if group.rules.grows and not group.rules.rewritten and not pool.spec.resume.grows
+            group
+            for group in self._paged
+            if group.rules.grows and not group.rules.rewritten and not pool.spec.resume.grows
         ]
         self._states = [group.name for group in pool.spec.groups if group.rules.one_position]
         self._block_tokens = {group.name: pool.block_rows[group.name] * group.row_tokens for group in self._paged}
@@ -85,7 +87,9 @@ class PrefixCache:
         request.epoch = self._epoch  # following the pool may have begun a new one
         for group in self._windows if trim_windows else ():
             name = group.name
-            request.trimmed[name] = TrimmedWindow(group, self._block_tokens[name], request.tables[name], self._blocks[name])
+            request.trimmed[name] = TrimmedWindow(
+                group, self._block_tokens[name], request.tables[name], self._blocks[name]
+            )
         hit, cached = self._lookup(request.keys, len(request.tokens) - 1)
         try:
             self._allocate(request, hit, cached)
@@ -423,10 +427,10 @@ class PrefixCache:
         for name, block in request.kept_blocks:
             self._blocks[name].unpin(block)
         shared = dict.fromkeys(self._block_tokens, request.checkpoint.tokens)
-        # Until now a fall back to the checkpoint could have written these rows again.
+        # Rows after the checkpoint could be rewritten until now. Earlier ones may have lost to a copy that has gone.
         for group in () if request.epoch.over else self._reusable:
             name, size = group.name, self._block_tokens[group.name]
-            self._publish(request, name, range(shared[name] // size, request.valid // size))
+            self._publish(request, name, range(request.valid // size))
             shared[name] = request.valid
         for name, size in self._block_tokens.items():
             blocks, table = self._blocks[name], request.tables[name]

@@ -84,7 +84,15 @@ class CachedRequest(BlockOwner):
         tables = {group.name: np.array(self.tables[group.name], dtype=np.int64) for group in pool.held_groups}
         prompt, held_from = Prompt(self.tokens, self.salt), dict.fromkeys(self.tables, 0) | self.held_from
         return Snapshot(
-            pool.spec, prompt, tables, self.valid, self.checkpoint.tokens, held_from, epoch=self.epoch, tracked=True, reused=self.reused,
+            pool.spec,
+            prompt,
+            tables,
+            self.valid,
+            self.checkpoint.tokens,
+            held_from,
+            epoch=self.epoch,
+            tracked=True,
+            reused=self.reused,
         )
 
     def offerable(self) -> int:
@@ -160,9 +168,7 @@ class Reservation(Extent):
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in ("tokens", "blocks", "salt", "valid_tokens", "whole_blocks"):
-            raise AttributeError(
-                f"{name} is read-only: only its PrefixCache changes a reserved extent"
-            )
+            raise AttributeError(f"{name} is read-only: only its PrefixCache changes a reserved extent")
         super().__setattr__(name, value)
 
     def release(self) -> None:

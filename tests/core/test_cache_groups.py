@@ -1,4 +1,4 @@
-"""What a prefix cache does for windows and state: trimmed windows, rows that are reused by group, and dropped drafts."""
+"""A prefix cache with windows and state: trimmed windows, rows that are reused by group, and dropped drafts."""
 
 import contextlib
 

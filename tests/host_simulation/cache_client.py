@@ -84,7 +84,9 @@ class Client:
         self.world.prompts.append(prompt)
         self.note("cache hits" if request.valid else "cache misses", f"{request.name}: {request.valid} of {prompt}")
         self.world.counts["requests with trimmed windows"] += instance.trims and "window" in instance.kinds
-        self.world.counts["requests that reuse rows"] += not instance.plain and seam.state.reuses_rows(request.extents()[0])
+        self.world.counts["requests that reuse rows"] += not instance.plain and seam.state.reuses_rows(
+            request.extents()[0]
+        )
         request.check()
         return request
 

@@ -92,7 +92,9 @@ class Instance:
         self.engines, self.requests, self.resets = [], [], 0
         self.layers = [list(_layers(pool)) for pool in self.pools]
         self.model, self.weights, self.store = spec.model, None, None
-        self.description = f"{name}: {plain=} {self.trims=} {tp=} {stages=} {wrapped=} {self.block_tokens} {faulty=} {self.options}"
+        self.description = (
+            f"{name}: {plain=} {self.trims=} {tp=} {stages=} {wrapped=} {self.block_tokens} {faulty=} {self.options}"
+        )
 
     def _pool(self, spec, shard, layout, wrapped):
         pool = KVPool.allocate(spec, self.num_blocks, self.block_tokens, shard=shard, layout=layout)
@@ -252,7 +254,9 @@ class Request:
 class CachedRequest(Request):
     def __init__(self, instance, name, prompt):
         super().__init__(instance, name, prompt)
-        self._extents = self._on_ranks(lambda _, cache: cache.reserve(prompt.tokens, salt=prompt.salt, trim_windows=instance.trims))
+        self._extents = self._on_ranks(
+            lambda _, cache: cache.reserve(prompt.tokens, salt=prompt.salt, trim_windows=instance.trims)
+        )
         self.toy.admit(self.valid, instance.weights)
         self.computed_all = not self.valid and not instance.trims
 
@@ -288,7 +292,9 @@ class CachedRequest(Request):
         """Compute all the new tokens, and keep the first few. The model puts its state back by running those again."""
         start, restores = self.valid, bool(self.instance.kinds & {"state", "opaque"})
         self.toy.forward(self.layers(), start, self.length, weights=self.instance.weights)
-        self._on_ranks(lambda rank, cache: cache.truncate(self._extents[rank], start + accepted, state_restored=restores))
+        self._on_ranks(
+            lambda rank, cache: cache.truncate(self._extents[rank], start + accepted, state_restored=restores)
+        )
         del self.toy.tokens[start + accepted :]
         self.toy.restart(start + accepted)
         if restores:

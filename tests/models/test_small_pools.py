@@ -1,4 +1,4 @@
-"""Window and hybrid models give `generate`'s tokens in a pool near the size of their plan, while they share a prefix."""
+"""Window and hybrid models give `generate`'s tokens in a pool near their planned size, while they share a prefix."""
 
 import pytest
 import torch
@@ -15,7 +15,9 @@ def small_pool(model):
     """One request's blocks, with room for the windows of a step and for copies of the state."""
     spec = CacheSpec.from_hf_config(model.config, model="tiny", dtype=model.dtype)
     sizes = {"full": -(-LENGTH // BLOCK), "window": 14, "state": 3}
-    paged = PagedModel.allocate(model, name="tiny", num_blocks={g.name: sizes[g.name] for g in spec.groups}, block_tokens=BLOCK)
+    paged = PagedModel.allocate(
+        model, name="tiny", num_blocks={g.name: sizes[g.name] for g in spec.groups}, block_tokens=BLOCK
+    )
     assert paged.pool.nbytes <= 1.5 * (spec.bytes_per_token * LENGTH + spec.fixed_bytes)
     for view in paged.pool.views.values():
         view.normal_()
