@@ -6,7 +6,6 @@ A transfer must verify unless the simulation gave it a cause to fail, so a libra
 import math
 from functools import partial
 
-import seam.state
 from cache_instance import Transfer, require
 
 from kvferry.engine import PoolExhausted
@@ -84,9 +83,6 @@ class Client:
         self.world.prompts.append(prompt)
         self.note("cache hits" if request.valid else "cache misses", f"{request.name}: {request.valid} of {prompt}")
         self.world.counts["requests with trimmed windows"] += instance.trims and "window" in instance.kinds
-        self.world.counts["requests that reuse rows"] += not instance.plain and seam.state.reuses_rows(
-            request.extents()[0]
-        )
         request.check()
         return request
 

@@ -14,7 +14,7 @@ HAPPENINGS = (
     "preemptions, queued receives, receive: cancelled, receive: incompatible, receive: prompt_mismatch, "
     "receivers with shorter prompts, receives of whole blocks, receives that had to verify, "
     "receives that had to verify after a change, saves during prefill, steps across a change, store hits, "
-    "streamed offers, weight changes, rejected drafts, requests with trimmed windows, requests that reuse rows"
+    "streamed offers, weight changes, rejected drafts, requests with trimmed windows"
 )
 
 

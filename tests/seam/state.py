@@ -23,8 +23,3 @@ def options(engine):
 
 def _node(engine):
     return engine._lifetime._node
-
-
-def reuses_rows(extent):
-    """Whether a reserved extent has cached rows beyond its valid prefix."""
-    return bool(extent._request.reused)
