@@ -3,6 +3,7 @@
 import contextlib
 
 import pytest
+import seam.cache_bugs
 from oracle import Truth, photograph, same
 from support import RECURRENT, SPEC, WINDOWED, make_pool, open_side, prompt, spec_with
 
@@ -84,6 +85,21 @@ async def test_a_send_keeps_the_window_that_it_offered_while_its_request_goes_on
             await sending
         assert decode.holds(truth, extents, 64)
         assert cache.free_blocks == {"full": 64, "window": 8}
+
+
+@pytest.mark.parametrize("guard", [True, False], ids=["guarded", "unguarded"])
+async def test_a_failed_receive_falls_back_to_a_window_that_was_kept_with_the_state(guard, monkeypatch):
+    if not guard:
+        seam.cache_bugs.the_checkpoints_window_is_trimmed(monkeypatch)
+    spec = spec_with(Group("state", "state"), Group("window", "window", 32))
+    options = {"faults": FaultPlan({"flip_bit": 1.0}), "max_repairs": 0}
+    async with decode_side(spec, **options) as (prefill, engine, cache):
+        with cache.reserve(prompt(300), salt=b"", trim_windows=True) as extent:
+            for end in 64, 150:  # state is kept only where a block ends
+                compute(cache, extent, truth := Truth(spec, 300), end)
+            await receive(prefill, engine, cache, extent, truth)
+            assert extent.valid_tokens == 64
+            assert truth.holds(cache.pool, extent, 64) is guard
 
 
 def test_a_step_without_window_blocks_is_refused_and_a_full_pool_changes_nothing():

@@ -74,9 +74,9 @@ def a_received_window_is_sent_on(patch):
 
 
 def the_checkpoints_window_is_trimmed(patch):
+    """The simulation seldom gets there, so a test of its own plants this."""
     original = TrimmedWindow.trim
     patch.setattr(TrimmedWindow, "trim", lambda window, valid, fallback: original(window, valid, 0))
-    return "WrongRow: .* but holds a hole"
 
 
 def reused_rows_are_not_copied(patch):
