@@ -37,6 +37,11 @@ class CacheBridge:
             if len(pool.shard.heads(buffer)) != buffer.heads:
                 raise ValueError(f"the transformers adapter needs the whole cache in one pool, not {pool.shard}")
             self._layers[buffer.layer][role] = buffer
+        if any(roles.keys() >= {"conv_x", "state"} and "conv_b" not in roles for roles in self._layers.values()):
+            raise ValueError(
+                "the transformers adapter can't run a model with Mamba-1 layers: "
+                "given several tokens, transformers ignores their cached state"
+            )
 
     def read(self, extent: Extent, tokens: int, *, keep_new_rows: bool = False) -> DynamicCache:
         """The cache as it is after the first `tokens` tokens. With `keep_new_rows`, its windows drop nothing."""
@@ -50,7 +55,7 @@ class CacheBridge:
 
         for n, roles in self._layers.items():
             layer: Any = past.layers[n]
-            if tokens and "state" in roles:
+            if tokens and roles.keys() & _CONV_SECTIONS:
                 self._read_state(past, n, roles, self._slot(extent, roles))
                 layer.cumulative_length_linear.fill_(tokens)
             if tokens and roles.keys() & {"k", "latent"}:
@@ -64,7 +69,7 @@ class CacheBridge:
         index = cache(lambda group: self._index(extent, group, range(start, end)))
         for n, roles in self._layers.items():
             layer: Any = past.layers[n]
-            if "state" in roles:
+            if roles.keys() & _CONV_SECTIONS:
                 self._write_state(layer, roles, self._slot(extent, roles))
             if roles.keys() & {"k", "latent"}:
                 keys, values = (rows[0, :, start - end :].transpose(0, 1) for rows in (layer.keys, layer.values))
@@ -81,10 +86,12 @@ class CacheBridge:
         return rows("k"), rows("v")
 
     def _read_state(self, past: DynamicCache, n: int, roles: Roles, slot: int) -> None:
-        kernel = self._fields.number("linear_conv_kernel_dim", "conv_kernel", "mamba_d_conv")
+        kernel = self._fields.number("linear_conv_kernel_dim", "conv_kernel", "mamba_d_conv", "conv_L_cache")
         inputs = torch.cat([self._view(roles[s])[slot].reshape(-1, kernel - 1) for s in _CONV_SECTIONS if s in roles])
         # transformers keeps one more input than the next step reads, and fills it with zeros here.
         past.update_conv_state(inputs[None], n, conv_kernel_size=kernel)
+        if "state" not in roles:
+            return
         # A head's state is [key, value] in a delta net, and [channel, state] in Mamba2.
         first = roles["conv_x" if "conv_x" in roles else "conv_k"].width // (kernel - 1)
         state = roles["state"]
@@ -95,13 +102,15 @@ class CacheBridge:
         inputs = layer.conv_states[0][0, :, 1:].flatten().split([section.numel() for section in sections])
         for section, values in zip(sections, inputs, strict=True):
             section.copy_(values.view_as(section))
-        self._view(roles["state"])[slot].copy_(layer.recurrent_states[0].flatten(-2))
+        if "state" in roles:
+            self._view(roles["state"])[slot].copy_(layer.recurrent_states[0].flatten(-2))
 
     def _view(self, buffer: Buffer) -> torch.Tensor:
         return self._pool.views[buffer.name]
 
     def _slot(self, extent: Extent, roles: Roles) -> int:
-        return int(self._index(extent, roles["state"].group, range(1))[0])
+        section = roles["conv_x" if "conv_x" in roles else "conv_k"]
+        return int(self._index(extent, section.group, range(1))[0])
 
     def _index(self, extent: Extent, group: str, rows: range) -> Index:
         """The block of each row, and its place there."""

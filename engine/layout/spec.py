@@ -71,14 +71,16 @@ class CacheSpec:
         dtype: torch.dtype | str | None = None,
         kv_dtype: torch.dtype | str | None = None,
         encoding: str = "",
+        draft_layers: bool = False,
     ) -> Self:
         """The cache of a Hugging Face model, from a dict, a config.json, its folder or a transformers config.
 
         `dtype` defaults to the config's, or to bfloat16 if it names none. `kv_dtype` applies to attention rows only:
-        "fp8", "fp8_e5m2" and "nvfp4" add scale buffers, and a plain dtype adds none. Raises ValueError for a missing
-        field, and for an architecture or layer type whose cache is not known.
+        "fp8", "fp8_e5m2" and "nvfp4" add scale buffers, and a plain dtype adds none. `draft_layers` adds the model's
+        MTP layers, numbered on from its last. Raises ValueError for a missing field, and for an architecture or layer
+        type whose cache is not known.
         """
-        layout = read_layout(config, dtype, kv_dtype)
+        layout = read_layout(config, dtype, kv_dtype, draft_layers=draft_layers)
         return cls(model, layout.buffers, layout.groups, encoding)
 
     def with_model(self, model: str) -> Self:

@@ -49,13 +49,16 @@ def test_a_config_is_the_same_once_transformers_has_rewritten_it(name, tmp_path)
 @pytest.mark.parametrize(
     "wrapper",
     "gemma3 kimi_k25 llama4 llava llava_next llava_onevision minimax_m3_vl mistral3 qwen2_vl qwen2_5_vl qwen3_vl "  # noqa: SIM905
-    "qwen3_vl_moe qwen3_5 qwen3_5_moe".split(),
+    "qwen3_vl_moe qwen3_5 qwen3_5_moe aya_vision cohere2_vision ernie4_5_vl_moe exaone4_5 gemma3n gemma4 "
+    "glm46v glm4v glm5_next inkling_mm_model inkling2 internvl lfm2_vl mistral_large4 muse_glimmer muse_spark "
+    "gemma4_unified nemotron_h_omni qwen4 qwen4_moe step3p7".split(),
 )
 def test_a_multimodal_model_has_its_language_models_cache(wrapper):
     config = transformers.AutoConfig.for_model(wrapper)
     spec = spec_of(config)
     assert spec == spec_of(config.get_text_config())
-    assert spec.layers == config.get_text_config().num_hidden_layers
+    uncached = {"gemma3n": 15, "nemotron_h_omni": 1}.get(wrapper, 0)  # the last layers of these keep nothing
+    assert spec.layers + uncached == config.get_text_config().num_hidden_layers
 
 
 def test_plain_attention_is_the_attention_spec():
@@ -123,9 +126,14 @@ def test_the_class_name_serves_without_a_model_type():
 def test_a_missing_field_is_named_or_plays_no_part(name):
     config = SMALL[name].config
     inner = config.get("text_config", config)
-    # Leaving one of these out means something: one head per query head, an index on each layer, or bfloat16.
-    meaningful = {"llama": "num_key_value_heads", "glm_moe_dsa": "index_topk_freq", "qwen3_vl": "dtype"}.get(name)
-    for field in inner.keys() - {meaningful}:
+    # Leaving one of these out means something: a head per query head, an index on each layer, bfloat16, no n-grams.
+    meaningful = {
+        "llama": "num_key_value_heads",
+        "glm_moe_dsa": "index_topk_freq",
+        "qwen3_vl": "dtype",
+        "qwen4_moe": "ple_layer_ids",
+    }
+    for field in inner.keys() - {meaningful.get(name)}:
         for changed in without(inner, field), inner | {field: None}:
             try:
                 assert spec_of(changed if inner is config else config | {"text_config": changed}) == spec_of(config)
@@ -139,7 +147,7 @@ def test_a_missing_field_is_named_or_plays_no_part(name):
         (LLAMA | {"model_type": "rwkv7", "architectures": ["Rwkv7ForCausalLM"]}, "Rwkv7ForCausalLM.*'rwkv7'"),
         (LLAMA | {"architectures": ["DeciLMForCausalLM"]}, "DeciLMForCausalLM"),
         (multimodal("mllama", LLAMA), "'mllama'"),
-        (multimodal("llava", text("jamba", 2)), "'jamba'"),
+        (multimodal("llava", text("rwkv", 2)), "'rwkv'"),
         (LLAMA | {"layer_types": ["full_attention", "retention"] * 2}, r"'retention' \(layer 1 "),
         (LLAMA | {"kv_lora_rank": 8}, "'llama' model that sets kv_lora_rank"),
         (SMALL["deepseek_v4"].config | {"compress_ratios": [4, 16, 4, 4]}, "compress_ratios=16"),

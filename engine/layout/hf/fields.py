@@ -29,6 +29,18 @@ DTYPES = {
 }
 
 
+_DECLARE = """Declare its buffers instead, with your model's figures:
+    buffers = [Buffer(f"{n}.{role}", layer=n, group="full", heads=8, width=128, dtype=torch.bfloat16)
+               for n in range(32) for role in "kv"]
+    spec = CacheSpec("my-model@r1", buffers, [Group("full")])
+or, for plain attention:
+    spec = CacheSpec.attention("my-model@r1", layers=32, kv_heads=8, head_dim=128, dtype=torch.bfloat16)"""
+
+
+def unknown(what: str) -> ValueError:
+    return ValueError(f"kvferry does not know the cache of {what}, and will not guess its size.\n{_DECLARE}")
+
+
 def spelling(value: object) -> str:
     return str(value).strip().lower().removeprefix("torch.")
 
@@ -92,9 +104,18 @@ class Fields:
             raise self.complaint(name, "an object")
         return Fields(value or {}, f"{self.prefix}{name}.")
 
+    def entry(self, name: str, index: int) -> Fields:
+        """One object of a list that has one for each layer."""
+        entries = self.get(name)
+        if not isinstance(entries, list | tuple) or index >= len(entries) or not isinstance(entries[index], Mapping):
+            raise self.complaint(name, "a list with an object for each layer")
+        return Fields(entries[index], f"{self.prefix}{name}[{index}].")
+
+    def with_values(self, values: Mapping[str, Any]) -> Fields:
+        return Fields({**self.values, **values}, self.prefix)
+
     def with_defaults(self, defaults: Mapping[str, Any]) -> Fields:
-        unset = {name: value for name, value in defaults.items() if self.get(name) is None}
-        return Fields({**self.values, **unset}, self.prefix)
+        return self.with_values({name: value for name, value in defaults.items() if self.get(name) is None})
 
     def complaint(self, name: str, wanted: str) -> ValueError:
         if self.get(name) is None:

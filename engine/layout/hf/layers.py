@@ -12,7 +12,6 @@ from kvferry.engine.layout.buffers import Group
 from kvferry.engine.layout.hf.fields import Fields
 
 FULL = Group("full")
-STATE = Group("state", "state")
 
 FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 NVFP4_VALUES_PER_SCALE = 16
@@ -62,28 +61,47 @@ def uncached(config: Fields, precision: Precision) -> Parts:
 
 
 def attention(config: Fields, precision: Precision, group: Group = FULL) -> Parts:
+    for role in "kv":
+        yield from precision.rows(role, group, *head_shape(config))
+
+
+def head_shape(config: Fields) -> tuple[int, int]:
+    """The number of KV heads, and their width."""
+
     def query_heads() -> int:
         return config.number("num_attention_heads", "n_head")
 
     heads = query_heads() if config.get("num_key_value_heads") is None else config.number("num_key_value_heads")
     if config.get("head_dim") is None:
-        width = _quotient("hidden_size", config.number("hidden_size", "n_embd"), query_heads())
-    else:
-        width = config.number("head_dim")
-    for role in "kv":
-        yield from precision.rows(role, group, heads, width)
+        return heads, quotient("hidden_size", config.number("hidden_size", "n_embd"), query_heads())
+    return heads, config.number("head_dim")
 
 
-def windowed(config: Fields, precision: Precision, field: str = "sliding_window") -> Parts:
+def window(config: Fields, field: str = "sliding_window") -> Group:
     """A window that the model's longest prompt can't fill is full attention."""
     tokens = config.number(field)
     never_slides = tokens >= config.number("max_position_embeddings", default=tokens + 1)
-    return attention(config, precision, FULL if never_slides else Group("window", "window", tokens))
+    return FULL if never_slides else Group("window", "window", tokens)
+
+
+def windowed(config: Fields, precision: Precision) -> Parts:
+    return attention(config, precision, window(config))
+
+
+def narrow_values(config: Fields, precision: Precision, group: Group = FULL) -> Parts:
+    """MiMo-V2: a value has a width of its own."""
+    heads, width = head_shape(config)
+    yield from precision.rows("k", group, heads, width)
+    yield from precision.rows("v", group, heads, config.number("v_head_dim"))
+
+
+def windowed_narrow_values(config: Fields, precision: Precision) -> Parts:
+    return narrow_values(config, precision, window(config))
 
 
 def chunked(config: Fields, precision: Precision) -> Parts:
     """Attention within the current chunk, which a window of the chunk's size always covers."""
-    return windowed(config, precision, "attention_chunk_size")
+    return attention(config, precision, window(config, "attention_chunk_size"))
 
 
 def indexed(config: Fields, precision: Precision) -> Parts:
@@ -96,7 +114,7 @@ def indexed(config: Fields, precision: Precision) -> Parts:
 
 def latent(config: Fields, precision: Precision) -> Parts:
     """MLA: the compressed KV, then the rotary key."""
-    width = config.number("kv_lora_rank") + config.number("qk_rope_head_dim")
+    width = config.number("kv_lora_rank") + config.number("qk_rope_head_dim", least=0)
     return precision.rows("latent", FULL, 1, width, replicated=True)
 
 
@@ -106,10 +124,37 @@ def indexed_latent(config: Fields, precision: Precision) -> Parts:
     yield from _fp8_index(config, FULL)
 
 
+def plain_index(config: Fields, precision: Precision) -> Parts:
+    yield Part("index", FULL, 1, config.number("index_head_dim"), precision.model, replicated=True)
+
+
+def plainly_indexed_latent(config: Fields, precision: Precision) -> Parts:
+    """DeepSeek sparse attention, in models whose code keeps the index in the model's dtype."""
+    yield from latent(config, precision)
+    yield from plain_index(config, precision)
+
+
+def pooled_index_latent(config: Fields, precision: Precision) -> Parts:
+    """GLM-5-Next: an index row pools several tokens. The key and the gate of each are kept until its row is whole."""
+    rows, inputs = _pooling(config.number("index_kpool"))
+    yield from latent(config, precision)
+    yield from _fp8_index(config, rows)
+    yield Part("index_compressor", inputs, 1, 2 * config.number("index_head_dim"), precision.model, replicated=True)
+
+
+def pooled_index_attention(config: Fields, precision: Precision) -> Parts:
+    """Qwen4: as above, but what is kept of each token is its key and the cosines and sines of its position."""
+    rows, inputs = _pooling(config.number("indexer_compress_ratio"))
+    width = config.number("indexer_head_dim")
+    yield from attention(config, precision)
+    yield Part("index", rows, 1, width, precision.model, replicated=True)
+    yield Part("index_compressor", inputs, 1, width + 2 * _rotary_width(config), precision.model, replicated=True)
+
+
 def shared_window(config: Fields, precision: Precision) -> Parts:
     """DeepSeek-V4: one row is both the key and the value, for all heads."""
-    window = Group("window", "window", config.number("sliding_window"))
-    return precision.rows("kv", window, 1, config.number("head_dim"), replicated=True)
+    group = Group("window", "window", config.number("sliding_window"))
+    return precision.rows("kv", group, 1, config.number("head_dim"), replicated=True)
 
 
 def compressed(config: Fields, precision: Precision, *, ratio: int, sparse: bool) -> Parts:
@@ -119,8 +164,7 @@ def compressed(config: Fields, precision: Precision, *, ratio: int, sparse: bool
     before its own, which doubles both the width and the number of tokens to keep.
     """
     width, overlap = config.number("head_dim"), 2 if sparse else 1
-    rows = Group(f"compressed{ratio}", "compressed", ratio)
-    inputs = Group(f"compressor{overlap * ratio}", "window", overlap * ratio)
+    rows, inputs = _pooling(ratio, overlap)
     yield from shared_window(config, precision)
     yield from precision.rows("compressed", rows, 1, width, replicated=True)
     yield Part("compressor", inputs, 1, 2 * overlap * width, torch.float32, replicated=True)
@@ -130,65 +174,21 @@ def compressed(config: Fields, precision: Precision, *, ratio: int, sparse: bool
         yield Part("index_compressor", inputs, 1, index_width, torch.float32, replicated=True)
 
 
-def gated_delta_net(config: Fields, precision: Precision) -> Parts:
-    key = config.number("linear_num_key_heads"), config.number("linear_key_head_dim")
-    value = config.number("linear_num_value_heads"), config.number("linear_value_head_dim")
-    kernel = config.number("linear_conv_kernel_dim", least=2)
-    return _recurrent(config, precision, kernel, {"q": key, "k": key, "v": value}, value[0], key[1] * value[1])
+def _pooling(ratio: int, overlap: int = 1) -> tuple[Group, Group]:
+    """The group of rows that each stand for `ratio` tokens, and the group of the next row's inputs."""
+    kept = overlap * ratio
+    return Group(f"compressed{ratio}", "compressed", ratio), Group(f"compressor{kept}", "window", kept)
 
 
-def kimi_delta(config: Fields, precision: Precision) -> Parts:
-    if (linear := config.section("linear_attn_config")).values:
-        heads, width = linear.number("num_heads"), linear.number("head_dim")
-        kernel = linear.number("short_conv_kernel_size", least=2)
-    else:
-        heads, width = config.number("linear_num_heads"), config.number("linear_head_dim")
-        kernel = config.number("linear_conv_kernel_dim", least=2)
-    return _recurrent(config, precision, kernel, dict.fromkeys("qkv", (heads, width)), heads, width * width)
-
-
-def mamba2(config: Fields, precision: Precision) -> Parts:
-    heads, width = config.number("num_heads"), config.number("head_dim")
-    return _ssm(config, precision, heads, width, ("n_groups",), ("state_size",), ("conv_kernel",))
-
-
-def nemotron_mamba2(config: Fields, precision: Precision) -> Parts:
-    heads, width = config.number("mamba_num_heads"), config.number("mamba_head_dim")
-    groups, kernel = ("n_groups", "mamba_n_groups"), ("conv_kernel", "mamba_d_conv")
-    return _ssm(config, precision, heads, width, groups, ("ssm_state_size",), kernel)
-
-
-def bamba_mamba2(config: Fields, precision: Precision) -> Parts:
-    heads = config.number("mamba_n_heads")
-    if config.get("mamba_d_head") not in (None, "auto"):
-        width = config.number("mamba_d_head")
-    elif config.get("mamba_d_ssm") is not None:
-        width = _quotient("mamba_d_ssm", config.number("mamba_d_ssm"), heads)
-    else:
-        inner = config.number("mamba_expand") * config.number("hidden_size")
-        width = _quotient("mamba_expand * hidden_size", inner, heads)
-    return _ssm(config, precision, heads, width, ("mamba_n_groups",), ("mamba_d_state",), ("mamba_d_conv",))
-
-
-def attention_beside_mamba2(config: Fields, precision: Precision) -> Parts:
-    yield from attention(config, precision)
-    yield from bamba_mamba2(config, precision)
-
-
-def _ssm(config: Fields, precision: Precision, heads: int, width: int, *spellings: tuple[str, ...]) -> Parts:
-    groups, size, kernel = (config.number(*names) for names in spellings)
-    sections = {"x": (heads, width), "b": (groups, size), "c": (groups, size)}
-    return _recurrent(config, precision, kernel, sections, heads, width * size)
-
-
-def _recurrent(
-    config: Fields, precision: Precision, kernel: int, sections: dict[str, tuple[int, int]], heads: int, width: int
-) -> Parts:
-    """Each conv section has heads of its own, so each is a buffer of its own: channels by `kernel - 1` inputs."""
-    for name, (section_heads, channels) in sections.items():
-        yield Part(f"conv_{name}", STATE, section_heads, channels * (kernel - 1), precision.model)
-    dtype = config.dtype("mamba_ssm_cache_dtype", "mamba_ssm_dtype") or torch.float32
-    yield Part("state", STATE, heads, width, dtype)
+def _rotary_width(config: Fields) -> int:
+    name = "partial_rotary_factor"
+    places = config.section("rope_scaling"), config.section("rope_parameters"), config
+    place = next((place for place in places if place.get(name) is not None), config)
+    share = 1 if place.get(name) is None else place.get(name)
+    if type(share) not in (int, float) or not 0 < share <= 1:
+        raise place.complaint(name, "a number above 0 and at most 1")
+    width = int(config.number("head_dim") * share)
+    return width + width % 2
 
 
 def _fp8_index(config: Fields, group: Group) -> Parts:
@@ -197,7 +197,7 @@ def _fp8_index(config: Fields, group: Group) -> Parts:
     yield Part("index_scale", group, 1, -(-width // INDEX_VALUES_PER_SCALE), torch.float32, replicated=True)
 
 
-def _quotient(what: str, size: int, heads: int) -> int:
+def quotient(what: str, size: int, heads: int) -> int:
     if size % heads:
         raise ValueError(f"the config gives no head size, and its {what} ({size}) does not divide into {heads} heads")
     return size // heads

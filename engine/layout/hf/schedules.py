@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kvferry.engine.layout.buffers import MAX_INDEX
-from kvferry.engine.layout.hf.fields import Fields
+from kvferry.engine.layout.hf.fields import Fields, unknown
 
 FULL = "full_attention"
 SLIDING = "sliding_attention"
@@ -15,8 +15,17 @@ LINEAR = "linear_attention"
 INDEXED = "indexed_attention"
 SPARSE = "compressed_sparse_attention"
 HEAVY = "heavily_compressed_attention"
+CONV = "conv"
+HYBRID = "hybrid"
+HYBRID_SLIDING = "hybrid_sliding"
+UNCACHED = "a layer with no cache of its own"
+INDEX_ONLY = "indexed_attention over another layer's KV"
+ROPELESS = " without RoPE"
+EMBEDDING = "linear_attention with n-gram embeddings"
 
 _OLDER_NAMES = {"attention": FULL, "mamba": LINEAR, "deepseek_sparse_attention": INDEXED, "minimax_m3_sparse": INDEXED}
+
+_NEMOTRON_LETTERS = {"M": LINEAR, "*": FULL, "E": "moe", "-": "mlp"}
 
 Schedule = Callable[[Fields], list[str]]
 
@@ -28,9 +37,20 @@ def count(config: Fields) -> int:
     return layers
 
 
+def per_layer(config: Fields, name: str, layers: int | None = None) -> list[Any]:
+    """A list with an entry per layer, less the entries of speculative layers."""
+    items = config.items(name)
+    if layers is None:
+        # Nemotron-H, as transformers saves it, has only the list.
+        layers = len(items) if name == "layers_block_type" and not config.get("num_hidden_layers") else count(config)
+    if len(items) < layers:
+        raise ValueError(f"the config's {config.prefix}{name} covers {len(items)} layers, not all {layers}")
+    return items[:layers]
+
+
 def listed(config: Fields) -> list[str]:
     name = "layers_block_type" if config.get("layers_block_type") and not config.get("layer_types") else "layer_types"
-    return [_OLDER_NAMES.get(kind, str(kind)) for kind in _per_layer(config, name)]
+    return [_OLDER_NAMES.get(kind, str(kind)) for kind in per_layer(config, name)]
 
 
 def uniform(kind: str) -> Schedule:
@@ -45,6 +65,15 @@ def every(period: int, others: str, field: str = "") -> Schedule:
         return [others if (n + 1) % step else FULL for n in range(count(config))]
 
     return schedule
+
+
+def first_of_four(config: Fields) -> list[str]:
+    return [SLIDING if n % 4 else FULL for n in range(count(config))]
+
+
+def last_of_four(config: Fields) -> list[str]:
+    """Counted back from the last layer."""
+    return first_of_four(config)[::-1]
 
 
 def sliding_if_set(config: Fields) -> list[str]:
@@ -74,12 +103,12 @@ def qwen3_moe(config: Fields) -> list[str]:
 
 
 def smollm3(config: Fields) -> list[str]:
-    return [SLIDING if _slides(config) and not rotary else FULL for rotary in _rotary(config)]
+    return [SLIDING if _slides(config) and not rotary else FULL for rotary in has_rope(config)]
 
 
 def llama4(config: Fields) -> list[str]:
     chunks = config.get("attention_chunk_size") is not None
-    return [CHUNKED if rotary and chunks else FULL for rotary in _rotary(config)]
+    return [CHUNKED if rotary and chunks else FULL for rotary in has_rope(config)]
 
 
 def bamba(config: Fields) -> list[str]:
@@ -87,9 +116,69 @@ def bamba(config: Fields) -> list[str]:
     return [FULL if n in full else LINEAR for n in range(count(config))]
 
 
+def jamba(config: Fields) -> list[str]:
+    period, offset = config.number("attn_layer_period"), config.number("attn_layer_offset", least=0)
+    return [FULL if n % period == offset else LINEAR for n in range(count(config))]
+
+
+def lfm2(config: Fields) -> list[str]:
+    full = config.items("full_attn_idxs")
+    return [FULL if n in full else CONV for n in range(count(config))]
+
+
+def exaone4(config: Fields) -> list[str]:
+    if "sliding_window" in config.values and config.get("sliding_window") is None:
+        return [FULL] * count(config)
+    return every(4, SLIDING, "sliding_window_pattern")(config)
+
+
+def dots1(config: Fields) -> list[str]:
+    first = config.number("max_window_layers", least=0) if SLIDING in mistral(config) else count(config)
+    return [SLIDING if n >= first else FULL for n in range(count(config))]
+
+
+def longcat(config: Fields) -> list[str]:
+    """Each of `num_layers` has two attention blocks, which count as a layer each."""
+    return [FULL, FULL] * count(config.with_values({"num_hidden_layers": config.number("num_layers")}))
+
+
+def inkling(config: Fields) -> list[str]:
+    if config.get("local_layer_ids") is None:
+        return [HYBRID_SLIDING if (n + 1) % 6 else HYBRID for n in range(count(config))]
+    local = config.items("local_layer_ids")
+    return [HYBRID_SLIDING if n in local else HYBRID for n in range(count(config))]
+
+
+def mimo_v2(config: Fields) -> list[str]:
+    if config.get("hybrid_layer_pattern") is None:
+        return [FULL, *every(6, SLIDING)(config)[1:]]
+    kinds = {0: FULL, 1: SLIDING}
+    return [kinds.get(mark, f"hybrid_layer_pattern={mark}") for mark in per_layer(config, "hybrid_layer_pattern")]
+
+
+def step3p5(config: Fields) -> list[str]:
+    """Implementations disagree on which layers slide if the config doesn't say."""
+    return [FULL] * count(config) if config.get("sliding_window") is None else listed(config)
+
+
 def nemotron_h(config: Fields) -> list[str]:
-    letters = {"M": LINEAR, "*": FULL, "E": "moe", "-": "mlp"}
-    return [letters.get(letter, letter) for letter in _per_layer(config, "hybrid_override_pattern")]
+    return [nemotron_block(letter) for letter in per_layer(config, "hybrid_override_pattern")]
+
+
+def nemotron_block(name: str) -> str:
+    return (_NEMOTRON_LETTERS | _OLDER_NAMES).get(name, name)
+
+
+def nemotron_nas(config: Fields) -> list[str]:
+    def kind(attention: Fields) -> str:
+        if attention.flag("no_op") or attention.flag("replace_with_linear"):
+            return UNCACHED
+        for name in "window_length", "num_sink_tokens":
+            if attention.get(name):
+                raise unknown(f"a model that sets {attention.prefix}{name}")
+        return FULL
+
+    return [kind(config.entry("block_configs", n).section("attention")) for n in range(count(config))]
 
 
 def kimi_linear(config: Fields) -> list[str]:
@@ -102,10 +191,10 @@ def kimi_linear(config: Fields) -> list[str]:
 
 def minimax_m3(config: Fields) -> list[str]:
     sparse = config.section("sparse_attention_config")
-    flags = _per_layer(sparse, "sparse_attention_freq", count(config))
+    flags = per_layer(sparse, "sparse_attention_freq", count(config))
     keys_only = flags
     if sparse.get("sparse_disable_index_value") is not None:
-        keys_only = _per_layer(sparse, "sparse_disable_index_value", count(config))
+        keys_only = per_layer(sparse, "sparse_disable_index_value", count(config))
     return [
         (INDEXED if plain else "indexed_attention with index values") if flag else FULL
         for flag, plain in zip(flags, keys_only, strict=True)
@@ -114,39 +203,15 @@ def minimax_m3(config: Fields) -> list[str]:
 
 def deepseek_v4(config: Fields) -> list[str]:
     kinds = {0: SLIDING, 4: SPARSE, 128: HEAVY}
-    return [kinds.get(ratio, f"compress_ratios={ratio}") for ratio in _per_layer(config, "compress_ratios")]
-
-
-def own_indexes(config: Fields) -> list[bool]:
-    """Whether each sparse layer keeps an index. The others reuse an earlier layer's choice of tokens."""
-    for name in "indexer_types", "index_topk_pattern":
-        if config.get(name) is not None:
-            marks = _per_layer(config, name)
-            if not set(marks) <= {"full", "F", "shared", "S"}:
-                raise config.complaint(name, "'full' or 'shared' for each layer")
-            return [mark in ("full", "F") for mark in marks]
-    period = max(1, config.number("index_topk_freq", default=1, least=0))
-    offset = config.number("index_skip_topk_offset", default=2, least=0)
-    return [max(0, n + 1 - offset) % period == 0 for n in range(count(config))]
+    return [kinds.get(ratio, f"compress_ratios={ratio}") for ratio in per_layer(config, "compress_ratios")]
 
 
 def _slides(config: Fields) -> bool:
     return config.flag("use_sliding_window") and config.get("sliding_window") is not None
 
 
-def _rotary(config: Fields) -> list[bool]:
+def has_rope(config: Fields) -> list[bool]:
     if config.get("no_rope_layers"):  # despite the name, 1 marks a layer that has RoPE
-        return [bool(flag) for flag in _per_layer(config, "no_rope_layers")]
+        return [bool(flag) for flag in per_layer(config, "no_rope_layers")]
     period = config.number("no_rope_layer_interval", default=4)
     return [(n + 1) % period != 0 for n in range(count(config))]
-
-
-def _per_layer(config: Fields, name: str, layers: int | None = None) -> list[Any]:
-    """A list with an entry per layer, less the entries of speculative layers."""
-    items = config.items(name)
-    if layers is None:
-        # Nemotron-H, as transformers saves it, has only the list.
-        layers = len(items) if name == "layers_block_type" and not config.get("num_hidden_layers") else count(config)
-    if len(items) < layers:
-        raise ValueError(f"the config's {config.prefix}{name} covers {len(items)} layers, not all {layers}")
-    return items[:layers]
