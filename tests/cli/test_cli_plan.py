@@ -81,3 +81,24 @@ def test_mistakes_are_explained_on_stderr(plan, config, options, message):
     status, out, err = plan(config, "--json", *options)
     assert (status, out) == (2, "")
     assert message in err
+
+
+def test_draft_layers_join_the_last_stage(plan):
+    config = LLAMA | {"model_type": "glm4_moe", "num_hidden_layers": 4, "num_nextn_predict_layers": 1}
+    assert plan(config, "--json")[1]["bytes_per_token"] == 4 * 4 * HEAD_BYTES
+    status, report, err = plan(config, "--draft-layers", "--decode", "pp=2", "--json")
+    assert (status, err, report["layers"], report["bytes_per_token"]) == (0, "", 5, 5 * 4 * HEAD_BYTES)
+    assert [transfer["layers"] for transfer in report["transfers"]] == [[0, 1], [2, 3, 4]]
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (LLAMA | {"num_nextn_predict_layers": 1}, "does not know the cache of the draft layers"),
+        (CacheSpec.from_hf_config(LLAMA, model="m").to_dict(), "a saved spec already lists"),
+    ],
+)
+def test_draft_layers_that_are_not_known_are_refused(plan, config, message):
+    status, out, err = plan(config, "--draft-layers")
+    assert (status, out) == (2, "")
+    assert message in err

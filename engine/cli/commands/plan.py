@@ -5,15 +5,18 @@ from __future__ import annotations
 import argparse
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from kvferry.engine.cli import arguments
 from kvferry.engine.cli.arguments import Parallel
+from kvferry.engine.cli.errors import UsageError
 from kvferry.engine.cli.output import format_bytes, format_table, print_json
 
 if TYPE_CHECKING:
     from kvferry.engine import CacheSpec, Shard
+    from kvferry.engine.cli.measure.models import TimedModel
     from kvferry.engine.layout.plan import Lane
 
 
@@ -31,6 +34,7 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         add(f"--{side}", type=arguments.parallel, default=Parallel(), metavar="tp=N,pp=N", help=f"the {side} ranks")
     add("--dtype", help="the model's dtype (default: the config's, else bfloat16)")
     add("--kv-dtype", help="how attention rows are kept: fp8, fp8_e5m2 or nvfp4, with their scales, or a dtype")
+    add("--draft-layers", action="store_true", help="include the model's draft (MTP) layers, on the last stage")
     arguments.add_json(parser)
     parser.set_defaults(run=run)
 
@@ -39,8 +43,10 @@ def run(args: argparse.Namespace) -> int:
     from kvferry.engine.cli.measure.models import from_file
 
     model = from_file(args.config, args.dtype, args.kv_dtype)
-    name, layers = str(model.config.get("model_type") or model.name), model.layers
-    report = _report(model.spec, args.tokens, args.prefill.shards(layers), args.decode.shards(layers))
+    name = str(model.config.get("model_type") or model.name)
+    spec, layers = _with_drafts(model, args) if args.draft_layers else (model.spec, model.layers)
+    senders, receivers = (_shards(side, model.layers, layers) for side in (args.prefill, args.decode))
+    report = _report(spec, args.tokens, senders, receivers)
     report = {"model": name, "layers": layers, "prefill": args.prefill._asdict(), **report}
     report["decode"] = args.decode._asdict()
     if args.json:
@@ -48,6 +54,30 @@ def run(args: argparse.Namespace) -> int:
     else:
         print(_text(report, args.prefill, args.decode))
     return 0
+
+
+def _with_drafts(model: TimedModel, args: argparse.Namespace) -> tuple[CacheSpec, int]:
+    """The spec and the number of layers, both with the draft layers."""
+    from kvferry.engine import CacheSpec
+    from kvferry.engine.layout.hf.reader import read_layout
+
+    if not model.config:
+        raise UsageError("--draft-layers applies to a model's config: a saved spec already lists all its buffers")
+    try:
+        layout = read_layout(model.config, args.dtype, args.kv_dtype, draft_layers=True)
+        return CacheSpec(model.name, layout.buffers, layout.groups), layout.layers
+    except ValueError as error:
+        raise UsageError(f"{model.name}: {error}") from None
+
+
+def _shards(side: Parallel, own_layers: int, layers: int) -> list[Shard]:
+    """The stages divide the model's own layers. Drafts read its last hidden state, so they join the last stage."""
+    return [
+        replace(shard, layers=range(min(shard.layers), layers))
+        if shard.layers and own_layers - 1 in shard.layers
+        else shard
+        for shard in side.shards(own_layers)
+    ]
 
 
 def _report(spec: CacheSpec, tokens: int, senders: Sequence[Shard], receivers: Sequence[Shard]) -> dict[str, Any]:
