@@ -191,6 +191,7 @@ class Snapshot:
     `fill_from` has, for window groups, the row from which a receive must write even what lies before the window.
     `reused` has, for groups that keep every row, how many the blocks hold already, if that is beyond `valid`.
     `tracked` says that a PrefixCache knows which rows were written. Otherwise only the host does.
+    `trimmed` says that it gives the extent window blocks only where it is asked to.
     `tail` has copies of the rows that the model changes in place, if a save needs them.
     """
 
@@ -205,6 +206,7 @@ class Snapshot:
     tracked: bool = False
     tail: KVPool | None = None
     reused: Mapping[str, int] = field(default_factory=dict)
+    trimmed: bool = False
 
     def lacking(self, group: Group, tokens: int) -> range:
         """The rows that a receive up to this many tokens writes."""

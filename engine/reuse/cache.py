@@ -6,23 +6,20 @@ names its path from the root. Blocks are released from the last to the first, so
 
 from __future__ import annotations
 
-import itertools
 import math
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
-
 from kvferry.engine.extent import HOLE, Extent, owner_of
-from kvferry.engine.layout.buffers import Group
 from kvferry.engine.layout.checks import MAX_TOKENS, as_int, int_array, int_list
 from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.reuse.allocator import Allocator, PoolExhausted
 from kvferry.engine.reuse.keys import PrefixKeys
+from kvferry.engine.reuse.lookup import PrefixLookup
 from kvferry.engine.reuse.reservation import CachedRequest, Checkpoint, Releases, Reservation
-from kvferry.engine.reuse.rows import take_with_rows
+from kvferry.engine.reuse.rows import copy_blocks, take_with_rows
 from kvferry.engine.reuse.windows import TrimmedWindow
 from kvferry.engine.verdict import Verdict
 
@@ -48,13 +45,13 @@ class PrefixCache:
         ]
         self._states = [group.name for group in pool.spec.groups if group.rules.one_position]
         self._block_tokens = {group.name: pool.block_rows[group.name] * group.row_tokens for group in self._paged}
-        self._step = math.lcm(*self._block_tokens.values())  # a hit ends on a block boundary of every group
         self._grain = math.gcd(*self._block_tokens.values()) or 1
         spaces = {
             space: Allocator(min(pool.block_counts[name] for name, own in pool.block_spaces.items() if own == space))
             for space in pool.block_spaces.values()
         }
         self._blocks = {name: spaces[space] for name, space in pool.block_spaces.items()}
+        self._lookup = PrefixLookup(pool.spec.groups, self._block_tokens, self._blocks)
         self._epoch = pool.epoch
         self._releases = Releases()
 
@@ -69,7 +66,7 @@ class PrefixCache:
         tokens = int_array("tokens", tokens)
         keys = PrefixKeys(tokens, salt, self._grain)
         self._follow_pool()
-        return self._lookup(keys, len(tokens))[0]
+        return self._lookup.longest(keys, len(tokens))[0]
 
     def reserve(self, tokens: Iterable[int], *, salt: bytes, trim_windows: bool = False) -> Reservation:
         """Pin the cached prefix and allocate the rest, or raise PoolExhausted and change nothing.
@@ -90,13 +87,13 @@ class PrefixCache:
             request.trimmed[name] = TrimmedWindow(
                 group, self._block_tokens[name], request.tables[name], self._blocks[name]
             )
-        hit, cached = self._lookup(request.keys, len(request.tokens) - 1)
+        hit, cached = self._lookup.longest(request.keys, len(request.tokens) - 1)
         try:
             self._allocate(request, hit, cached)
         except PoolExhausted:
             if not (hit and request.trimmed):
                 raise
-            self._allocate(request, *self._lookup(request.keys, 0))  # without the hit's windows, it may fit
+            self._allocate(request, *self._lookup.longest(request.keys, 0))  # without the hit's windows, it may fit
         return Reservation(request)
 
     def prepare_step(self, extent: Extent, end: int) -> None:
@@ -154,6 +151,9 @@ class PrefixCache:
                 f"the dropped tokens may be part of this cache's state; restore that to token {length}, "
                 "and pass state_restored=True"
             )
+        if length == request.checkpoint.tokens:  # a commit that came first has cached the state of the drafts
+            for name, slot in request.checkpoint.slots.items():
+                copy_blocks(self.pool, name, [(request.tables[name][0], slot)])
         request.tokens.cut(length)
         request.keys.cut(length)
         request.reused = {}
@@ -205,7 +205,11 @@ class PrefixCache:
                 f"only the last window was received, so token {start} would attend to rows that never came"
             )
         if any(window.holes(range(valid, end)) for window in request.trimmed.values()):
-            raise ValueError(f"tokens {valid} to {end} have no window blocks: call prepare_step before computing them")
+            self.clear()  # a hole is -1, which indexes the pool's last block
+            raise ValueError(
+                f"tokens {valid} to {end} have no window blocks: call prepare_step before computing them. "
+                "Their rows may have been written over another request's, so the cache has been cleared"
+            )
         request.uncommitted = False
         if end > valid:
             request.reused = {}
@@ -269,21 +273,13 @@ class PrefixCache:
             request.tables[name].grow([*cached[name], *[HOLE] * holes.get(name, 0)])
         for group in self._reusable:
             name, table = group.name, request.tables[group.name]
-            if further := list(self._cached_after(request, name, len(table))):
+            if further := list(self._lookup.following(request.keys, name, len(table), length - 1)):
                 request.reused[name] = (len(table) + len(further)) * self.pool.block_rows[name]
                 table.grow(take_with_rows(self.pool, name, self._blocks[name], further, fresh.pop(name)))
         self._grow(request, fresh)
         if hit:
             request.checkpoint = Checkpoint(hit, {name: cached[name][0] for name in self._states})
             self._restore(request)
-
-    def _cached_after(self, request: CachedRequest, name: str, count: int) -> Iterator[int]:
-        """A group's cached blocks that follow the request's first `count`, up to the last token's."""
-        size = self._block_tokens[name]
-        for end in range((count + 1) * size, len(request.tokens), size):
-            if (block := self._blocks[name].find((name, request.keys.at(end)))) is None:
-                return
-            yield block
 
     def _fill(self, request: CachedRequest, rows: Mapping[str, range]) -> None:
         if request.trimmed:
@@ -301,34 +297,6 @@ class PrefixCache:
                 request.kept_blocks.append((name, block))
             else:
                 self._blocks[name].unpin(block)
-
-    def _lookup(self, keys: PrefixKeys, limit: int) -> tuple[int, dict[str, list[int]]]:
-        """The longest hit within the limit, and each group's table for it."""
-        found: dict[str, list[int]] = {}
-        for group in sorted(self._paged, key=lambda group: group.rules.slides):  # the others cut the limit short
-            size, find = self._block_tokens[group.name], self._blocks[group.name].find
-            table = found[group.name] = []
-            for end in range(size, limit + 1, size):
-                block = find((group.name, keys.at(end)))
-                if block is None and not group.rules.slides:
-                    limit = end - size
-                    break
-                table.append(HOLE if block is None else block)
-        # The holes before each block, so that trying a hit does not walk its window.
-        holes = {name: [0, *itertools.accumulate(block == HOLE for block in table)] for name, table in found.items()}
-        for hit in range(limit - limit % self._step, 0, -self._step):
-            slots = {name: self._blocks[name].find((name, keys.at(hit))) for name in self._states}
-            if None in slots.values():
-                continue
-            needed = {group.name: self._needed(group, hit) for group in self._paged}
-            if all(holes[name][part.start] == holes[name][part.stop] for name, part in needed.items()):
-                tables = {name: [HOLE] * part.start + found[name][part] for name, part in needed.items()}
-                return hit, tables | {name: [slot] for name, slot in slots.items() if slot is not None}
-        return 0, {name: [] for name in self._blocks}
-
-    def _needed(self, group: Group, tokens: int) -> slice:
-        size = self._block_tokens[group.name]
-        return slice(group.rows(tokens).start * group.row_tokens // size, tokens // size)
 
     def _has_windows(self, request: CachedRequest, tokens: int) -> bool:
         """Whether no window that ends with this many tokens reaches into rows that were skipped or given back."""
@@ -361,7 +329,7 @@ class PrefixCache:
 
     def _share(self, request: CachedRequest) -> None:
         valid = request.valid
-        shared, stop = request.checkpoint.tokens, valid - valid % self._step
+        shared, stop = request.checkpoint.tokens, valid - valid % self._lookup.step
         if stop <= shared or request.epoch.over:
             return
         # Without the state and the windows at their end, the blocks could serve nobody.
@@ -389,7 +357,7 @@ class PrefixCache:
                 blocks.pin(slot)
             elif blocks.available:
                 slot = blocks.take()
-                self._copy_state(name, request.tables[name][0], slot)
+                copy_blocks(self.pool, name, [(request.tables[name][0], slot)])
                 blocks.publish((name, key), slot)
             else:
                 self._unpin_slots(slots)
@@ -401,13 +369,7 @@ class PrefixCache:
         checkpoint = request.checkpoint
         request.valid, request.held_from = checkpoint.tokens, dict(checkpoint.held_from)
         for name, slot in checkpoint.slots.items():
-            self._copy_state(name, slot, request.tables[name][0])
-
-    @torch.inference_mode()  # a host's tensors may have been made in that mode, and refuse writes outside it
-    def _copy_state(self, group: str, source: int, target: int) -> None:
-        for buffer in self.pool.spec.buffers:
-            if buffer.group == group and (view := self.pool.views.get(buffer.name)) is not None:
-                view[target].copy_(view[source])
+            copy_blocks(self.pool, name, [(slot, request.tables[name][0])])
 
     def _unpin_slots(self, slots: Mapping[str, int]) -> None:
         for name, slot in slots.items():

@@ -93,6 +93,7 @@ class CachedRequest(BlockOwner):
             epoch=self.epoch,
             tracked=True,
             reused=self.reused,
+            trimmed=bool(self.trimmed),
         )
 
     def offerable(self) -> int:

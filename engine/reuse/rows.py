@@ -28,16 +28,24 @@ def take_with_rows(pool: KVPool, group: str, blocks: Allocator, cached: Sequence
     others = (block for block in taken if block not in evicted)
     table = [block if block in evicted else next(others) for block in cached]
     pairs = [(source, target) for source, target in zip(cached, table, strict=True) if source != target]
-    for start in range(0, len(pairs), _BATCH_BLOCKS):
-        _copy(pool, group, *torch.tensor(pairs[start : start + _BATCH_BLOCKS], device=pool.device).T)
+    copy_blocks(pool, group, pairs)
     for block in reversed(cached):  # a prefix is evicted from its end
         blocks.touch(block)
     return [*table, *others]
 
 
 @torch.inference_mode()  # a host's tensors may have been made in that mode, and refuse writes outside it
-def _copy(pool: KVPool, group: str, sources: torch.Tensor, targets: torch.Tensor) -> None:
-    for buffer in pool.spec.buffers:
-        if buffer.group == group and (view := pool.views.get(buffer.name)) is not None:
+def copy_blocks(pool: KVPool, group: str, pairs: Sequence[tuple[int, int]]) -> None:
+    """Each pair is a source and a target."""
+    views = [
+        view for each in pool.spec.buffers if each.group == group and (view := pool.views.get(each.name)) is not None
+    ]
+    if len(pairs) == 1:  # as for state, which then needs no tensor of indices on the device
+        for view in views:
+            view[pairs[0][1]].copy_(view[pairs[0][0]])
+        return
+    for start in range(0, len(pairs), _BATCH_BLOCKS):
+        sources, targets = torch.tensor(pairs[start : start + _BATCH_BLOCKS], device=pool.device).T
+        for view in views:
             bits = view.view(_INTEGERS[view.element_size()])  # torch can't index every dtype
             bits[targets] = bits[sources]

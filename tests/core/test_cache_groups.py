@@ -102,11 +102,21 @@ async def test_a_failed_receive_falls_back_to_a_window_that_was_kept_with_the_st
             assert truth.holds(cache.pool, extent, 64) is guard
 
 
-def test_a_step_without_window_blocks_is_refused_and_a_full_pool_changes_nothing():
+def test_a_step_that_wrote_to_holes_is_refused_and_nothing_that_it_may_have_spoilt_is_shared():
+    cache = PrefixCache(make_pool(WINDOWED, {"full": 64, "window": 6}))
+    with cache.reserve(prompt(500, seed=1), salt=b"", trim_windows=True) as careless:
+        with cache.reserve(prompt(48), salt=b"") as victim:
+            compute(cache, victim, truth := Truth(WINDOWED, 48), 48)
+            cache.pool.views["1.a"][careless.blocks["window"][0]] = 0
+            assert not truth.holds(cache.pool, victim)
+        with pytest.raises(ValueError, match="call prepare_step"):
+            cache.commit_computed(careless, start=0, end=16)
+    assert cache.match(prompt(48), salt=b"") == 0
+
+
+def test_a_full_pool_changes_nothing():
     cache = PrefixCache(make_pool(WINDOWED, {"full": 64, "window": 6}))
     with cache.reserve(prompt(500), salt=b"", trim_windows=True) as extent:
-        with pytest.raises(ValueError, match="call prepare_step"):
-            cache.commit_computed(extent, start=0, end=16)
         with pytest.raises(PoolExhausted, match="'window' needs 4 blocks, but 3 of 6"):
             cache.prepare_step(extent, 64)
         with pytest.raises(ValueError, match="not within the extent's 500"):
@@ -121,6 +131,8 @@ async def test_a_load_that_ends_before_the_prompt_needs_its_window_prepared(tmp_
     async with decode_side(WINDOWED, {"full": 64, "window": 6}) as (prefill, engine, cache):
         assert (await prefill.send("a", prefill.extents(prompt(200), truth), to=store)[0]).verified
         with cache.reserve(prompt(500), salt=b"", trim_windows=True) as extent:
+            cache.commit(extent, verdict := await engine.receive("unprepared", extent, source=store))
+            assert (verdict.verified_tokens, "prepare_load" in verdict.detail) == (0, True)
             cache.prepare_load(extent, store.match(extent.tokens, salt=b""))
             cache.commit(extent, await engine.receive("a", extent, source=store))
             assert extent.valid_tokens == 200
@@ -229,3 +241,15 @@ def test_drafts_are_dropped_from_state_only_on_the_hosts_word():
             cache.truncate(extent, 18)
         cache.truncate(extent, 18, state_restored=True)
         assert extent.tokens == prompt(18)
+
+
+def test_state_that_was_cached_before_its_drafts_were_dropped_is_mended():
+    cache, truth = PrefixCache(make_pool(RECURRENT)), Truth(RECURRENT, 40)
+    with cache.reserve(prompt(36), salt=b"") as extent:
+        truth.write(cache.pool, extent, end=36)
+        cache.commit_computed(extent, start=0, end=32)  # too early
+        truth.write(cache.pool, extent, end=32)
+        cache.truncate(extent, 32, state_restored=True)
+    with cache.reserve(prompt(40), salt=b"") as later:
+        assert later.valid_tokens == 32
+        assert truth.holds(cache.pool, later, 32)

@@ -80,7 +80,7 @@ def the_checkpoints_window_is_trimmed(patch):
 
 
 def reused_rows_are_not_copied(patch):
-    patch.setattr(rows, "_copy", lambda *_: None)
+    patch.setattr(rows, "copy_blocks", lambda *_: None)
     return "WrongRow: .* of (full|compressed) layer"
 
 

@@ -310,7 +310,10 @@ class Receive(Transfer):
             # Otherwise a longer load was given up, after writing over the state.
             reached = self._target
         if self.failure is None and self._target < length:
-            outcome = outcome._replace(reason=Reason.MISS, detail=f"the store had {self._target} of {length} tokens")
+            detail = f"the store had {self._target} of {length} tokens"
+            if snapshot.trimmed:
+                detail += " that end where the extent has window blocks, which prepare_load adds"
+            outcome = outcome._replace(reason=Reason.MISS, detail=detail)
         outcome = outcome._replace(tokens=snapshot.resumable(intact, self._target))
         prompt = self._prompt_key if self._target == length else snapshot.prompt.key(length)
         return Ballot(outcome, reached=reached, floor=snapshot.floor, anchors=snapshot.anchors, prompt=prompt)

@@ -139,7 +139,9 @@ class Offer(Transfer):
         if route.group.rules.slides:  # the other kinds were checked for holes when they were offered
             blocks = blocks_of(self.snapshot.tables[name], range(span.start, span.stop), self.config.block_rows[name])
             if span.start < self.snapshot.held_from.get(name, 0) or HOLE in blocks:
-                raise Refusal(Reason.PROMPT_MISMATCH, f"the offer no longer has {name!r}'s window at token {tokens}")
+                raise Refusal(
+                    Reason.PROMPT_MISMATCH, f"the offer no longer has the window of {name!r} at token {tokens}"
+                )
 
     def release(self, outcome: Outcome) -> None:
         if self.move(Event.JUDGED):
