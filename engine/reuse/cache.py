@@ -68,15 +68,19 @@ class PrefixCache:
         self._follow_pool()
         return self._lookup.longest(keys, len(tokens))[0]
 
-    def reserve(self, tokens: Iterable[int], *, salt: bytes, trim_windows: bool = False) -> Reservation:
+    def reserve(
+        self, tokens: Iterable[int], *, salt: bytes, trim_windows: bool = False, reuse_rows: bool = True
+    ) -> Reservation:
         """Pin the cached prefix and allocate the rest, or raise PoolExhausted and change nothing.
 
         The last token's block is never taken from the cache, so the model can compute that token in place.
         With `trim_windows`, a window group gets only the blocks that a receive writes. Call `prepare_step` before the
         model computes tokens. Each commit then gives back the blocks that the window has left.
+        With `reuse_rows`, cached rows beyond the point where it can resume are copied in, and no receive fetches them.
         """
-        if not isinstance(trim_windows, bool):
-            raise TypeError(f"trim_windows must be True or False, not {trim_windows!r:.40}")
+        for option, value in ("trim_windows", trim_windows), ("reuse_rows", reuse_rows):
+            if not isinstance(value, bool):
+                raise TypeError(f"{option} must be True or False, not {value!r:.40}")
         request = CachedRequest(tokens, salt, self._grain, self.pool, self._release)
         self._follow_pool()
         self._take_pool()
@@ -89,11 +93,12 @@ class PrefixCache:
             )
         hit, cached = self._lookup.longest(request.keys, len(request.tokens) - 1)
         try:
-            self._allocate(request, hit, cached)
+            self._allocate(request, hit, cached, reuse_rows)
         except PoolExhausted:
             if not (hit and request.trimmed):
                 raise
-            self._allocate(request, *self._lookup.longest(request.keys, 0))  # without the hit's windows, it may fit
+            hit, cached = self._lookup.longest(request.keys, 0)  # without the hit's windows, it may fit
+            self._allocate(request, hit, cached, reuse_rows)
         return Reservation(request)
 
     def prepare_step(self, extent: Extent, end: int) -> None:
@@ -102,8 +107,13 @@ class PrefixCache:
         Only an extent that was reserved with `trim_windows` can lack any.
         """
         request = self._own(extent)
-        rows = range(request.valid, self._position(request, end))
-        self._fill(request, dict.fromkeys(request.trimmed, rows))
+        rows = range(request.valid, end := self._position(request, end))
+        try:
+            self._fill(request, dict.fromkeys(request.trimmed, rows))
+        except PoolExhausted:  # the last window's blocks were for a receive, and the step can't go on without them
+            if request.receiving or request.uncommitted or request.sent_blocks:
+                raise
+            self._fill(request, dict.fromkeys(request.trimmed, rows), spare_after=max(end, request.valid))
 
     def prepare_load(self, extent: Extent, end: int) -> None:
         """The same for a load that ends at `end`, as `store.match` gives it. It needs only the windows there."""
@@ -200,14 +210,14 @@ class PrefixCache:
             raise ValueError(f"start is {start}, but only {valid} tokens are valid: these rest on unverified pages")
         if self._states and (start not in (0, valid) or end < valid):
             raise ValueError(f"recurrent state was valid at token {valid} only, so it can't give {start} to {end}")
-        if 0 < start < valid < end and not self._has_windows(request, start + 1):
+        if 0 < start < valid < end and not self._has_windows(request, start + 1, valid):
             raise ValueError(
                 f"only the last window was received, so token {start} would attend to rows that never came"
             )
-        if any(window.holes(range(valid, end)) for window in request.trimmed.values()):
+        if valid < end and any(window.holes(range(start, end)) for window in request.trimmed.values()):
             self.clear()  # a hole is -1, which indexes the pool's last block
             raise ValueError(
-                f"tokens {valid} to {end} have no window blocks: call prepare_step before computing them. "
+                f"tokens {start} to {end} lack window blocks: call prepare_step before computing them. "
                 "Their rows may have been written over another request's, so the cache has been cleared"
             )
         request.uncommitted = False
@@ -258,7 +268,7 @@ class PrefixCache:
             raise ValueError(f"token {tokens} is not within the extent's {len(request.tokens)}")
         return tokens
 
-    def _allocate(self, request: CachedRequest, hit: int, cached: Mapping[str, list[int]]) -> None:
+    def _allocate(self, request: CachedRequest, hit: int, cached: Mapping[str, list[int]], reuse_rows: bool) -> None:
         length = len(request.tokens)
         pinned = [(self._blocks[name], block) for name, table in cached.items() for block in table if block != HOLE]
         fresh = {name: -(-length // size) - hit // size for name, size in self._block_tokens.items()}
@@ -271,23 +281,31 @@ class PrefixCache:
             blocks.pin(block)
         for name in self._block_tokens:
             request.tables[name].grow([*cached[name], *[HOLE] * holes.get(name, 0)])
-        for group in self._reusable:
-            name, table = group.name, request.tables[group.name]
-            if further := list(self._lookup.following(request.keys, name, len(table), length - 1)):
-                request.reused[name] = (len(table) + len(further)) * self.pool.block_rows[name]
-                table.grow(take_with_rows(self.pool, name, self._blocks[name], further, fresh.pop(name)))
-        self._grow(request, fresh)
-        if hit:
-            request.checkpoint = Checkpoint(hit, {name: cached[name][0] for name in self._states})
-            self._restore(request)
+        try:
+            for group in self._reusable if reuse_rows else ():
+                name, table = group.name, request.tables[group.name]
+                if further := list(self._lookup.following(request.keys, name, len(table), length - 1)):
+                    request.reused[name] = (len(table) + len(further)) * self.pool.block_rows[name]
+                    take_with_rows(self.pool, name, self._blocks[name], further, fresh.pop(name), table)
+            self._grow(request, fresh)
+            if hit:
+                request.checkpoint = Checkpoint(hit, {name: cached[name][0] for name in self._states})
+                self._restore(request)
+        except BaseException:  # a copy failed, as for want of memory on a GPU
+            request.checkpoint = Checkpoint(hit, {name: slot for name in self._states for slot in cached[name]})
+            self._free(request)
+            raise
 
-    def _fill(self, request: CachedRequest, rows: Mapping[str, range]) -> None:
+    def _fill(self, request: CachedRequest, rows: Mapping[str, range], spare_after: int = MAX_TOKENS) -> None:
+        """Find blocks for these rows. It may take those of the last window that lie after token `spare_after`."""
         if request.trimmed:
             self._reap()
-            holes = {name: request.trimmed[name].holes(wanted) for name, wanted in rows.items()}
-            self._require({name: len(indices) for name, indices in holes.items()}, Counter())
+            windows, length = request.trimmed, len(request.tokens)
+            holes = {name: windows[name].holes(wanted) for name, wanted in rows.items()}
+            spare = {name: windows[name].unwritten(spare_after, length)[: len(holes[name])] for name in rows}
+            self._require({name: len(holes[name]) - len(spare[name]) for name in rows}, Counter())
             for name, indices in holes.items():
-                request.trimmed[name].fill(indices)
+                windows[name].fill(indices, spare[name])
 
     def _give_back(self, request: CachedRequest, name: str, blocks: Iterable[int]) -> None:
         for block in blocks:
@@ -298,13 +316,14 @@ class PrefixCache:
             else:
                 self._blocks[name].unpin(block)
 
-    def _has_windows(self, request: CachedRequest, tokens: int) -> bool:
-        """Whether no window that ends with this many tokens reaches into rows that were skipped or given back."""
-        return all(
-            (rows := group.rows(tokens)).start >= request.held_from.get(group.name, 0)
-            and (group.name not in request.trimmed or request.trimmed[group.name].holds(rows.start))
-            for group in self._windows
-        )
+    def _has_windows(self, request: CachedRequest, first: int, last: int) -> bool:
+        """Whether no window that ends with `first` to `last` tokens reaches into skipped rows, or into a hole."""
+        for group in self._windows:
+            start, size = group.rows(first).start, self._block_tokens[group.name]
+            blocks = request.tables[group.name][start // size : -(-last // size)]
+            if start < request.held_from.get(group.name, 0) or HOLE in blocks:
+                return False
+        return True
 
     def _require(self, fresh: Mapping[str, int], revived: Counter[Allocator]) -> None:
         for name, count in fresh.items():
@@ -321,6 +340,10 @@ class PrefixCache:
 
     def _advance(self, request: CachedRequest, valid: int) -> None:
         """Move the valid prefix on, share the full blocks that it has gained, and trim the windows that it has left."""
+        if not (self.pool.spec.resume.rewritten or request.epoch.over):  # so no valid row will be written again
+            for group in self._reusable:
+                size = self._block_tokens[group.name]
+                self._publish(request, group.name, range(request.valid // size, valid // size))
         request.valid = valid
         self._share(request)
         fallback = request.checkpoint.tokens if self.pool.spec.resume.rewritten else 0
@@ -333,7 +356,7 @@ class PrefixCache:
         if stop <= shared or request.epoch.over:
             return
         # Without the state and the windows at their end, the blocks could serve nobody.
-        if (self._states and stop != valid) or not self._has_windows(request, stop):
+        if (self._states and stop != valid) or not self._has_windows(request, stop, stop):
             return
         if (slots := self._save_state(request, request.keys.at(stop))) is None:
             return
@@ -385,7 +408,7 @@ class PrefixCache:
 
     def _free(self, request: CachedRequest) -> None:
         self._unpin_slots(request.checkpoint.slots)
-        self._unpin_slots({name: request.tables[name][0] for name in self._states})
+        self._unpin_slots({name: slot for name in self._states for slot in request.tables[name]})
         for name, block in request.kept_blocks:
             self._blocks[name].unpin(block)
         shared = dict.fromkeys(self._block_tokens, request.checkpoint.tokens)

@@ -169,7 +169,9 @@ class Reservation(Extent):
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in ("tokens", "blocks", "salt", "valid_tokens", "whole_blocks"):
-            raise AttributeError(f"{name} is read-only: only its PrefixCache changes a reserved extent")
+            raise AttributeError(
+                f"{name} is read-only: only commit and the cache's other calls change a reserved extent"
+            )
         super().__setattr__(name, value)
 
     def release(self) -> None:

@@ -11,13 +11,16 @@ import torch
 
 from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.reuse.allocator import Allocator
+from kvferry.engine.reuse.sealed import SealedList
 
 _BATCH_BLOCKS = 256  # bounds the temporary tensors
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
 
-def take_with_rows(pool: KVPool, group: str, blocks: Allocator, cached: Sequence[int], count: int) -> list[int]:
-    """Take `count` blocks, the first of which hold what the `cached` ones do. That many must be available.
+def take_with_rows(
+    pool: KVPool, group: str, blocks: Allocator, cached: Sequence[int], count: int, table: SealedList
+) -> None:
+    """Add `count` blocks to a table, the first of which hold what the `cached` ones do. That many must be available.
 
     Where taking evicts one of the cached blocks, the request gets that very block, in its place.
     """
@@ -26,12 +29,11 @@ def take_with_rows(pool: KVPool, group: str, blocks: Allocator, cached: Sequence
     taken = [blocks.take() for _ in range(count)]
     evicted = set(taken).intersection(cached)
     others = (block for block in taken if block not in evicted)
-    table = [block if block in evicted else next(others) for block in cached]
-    pairs = [(source, target) for source, target in zip(cached, table, strict=True) if source != target]
-    copy_blocks(pool, group, pairs)
+    own = [block if block in evicted else next(others) for block in cached]
+    table.grow([*own, *others])
+    copy_blocks(pool, group, [(source, target) for source, target in zip(cached, own, strict=True) if source != target])
     for block in reversed(cached):  # a prefix is evicted from its end
         blocks.touch(block)
-    return [*table, *others]
 
 
 @torch.inference_mode()  # a host's tensors may have been made in that mode, and refuse writes outside it

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import zip_longest
 
 from kvferry.engine.extent import HOLE
 from kvferry.engine.layout.buffers import Group
@@ -13,7 +14,7 @@ from kvferry.engine.reuse.sealed import SealedList
 class TrimmedWindow:
     """One window group of one request.
 
-    A block ahead of the valid prefix is never given back, so a send that lists it will find its rows there.
+    Once a request has been sent, no block ahead of its valid prefix may move: the send will look for its rows there.
     """
 
     def __init__(self, group: Group, block_tokens: int, table: SealedList, blocks: Allocator) -> None:
@@ -25,18 +26,20 @@ class TrimmedWindow:
         """The indices of the blocks that a request needs to resume after these tokens."""
         return self._indices(self._group.rows(tokens))
 
-    def holds(self, row: int) -> bool:
-        """Whether it has every block from this row of the valid prefix on."""
-        index = row // self._size
-        return index >= self._trimmed or HOLE not in self._table[index : self._trimmed]
-
     def holes(self, rows: range) -> list[int]:
         return [index for index in self._indices(rows) if self._table[index] == HOLE]
 
-    def fill(self, holes: list[int]) -> None:
-        """Enough blocks must be available."""
-        for index in holes:
-            self._table.put(index, self._blocks.take())
+    def unwritten(self, after: int, length: int) -> list[int]:
+        """The indices of the last window's blocks that lie wholly after a token."""
+        last = self.window(length)
+        return [index for index in last[max(0, -(-after // self._size) - last.start) :] if self._table[index] != HOLE]
+
+    def fill(self, holes: list[int], spare: list[int]) -> None:
+        """With the blocks at the indices in `spare`, and then with new ones, of which enough must be available."""
+        for index, origin in zip_longest(holes, spare):
+            self._table.put(index, self._blocks.take() if origin is None else self._table[origin])
+            if origin is not None:
+                self._table.put(origin, HOLE)
         if holes:
             self._trimmed = min(self._trimmed, holes[0])
 

@@ -28,7 +28,7 @@ class Scheduler:
         self._stalled = 0  # holders that wait for window blocks
 
     @asynccontextmanager
-    async def reserve(self, tokens: list[int], salt: bytes) -> AsyncIterator[Extent]:
+    async def reserve(self, tokens: list[int], salt: bytes, *, receives: bool = False) -> AsyncIterator[Extent]:
         """Wait for blocks. Raises PoolExhausted if the whole pool is too small.
 
         Let the extent's transfers end before leaving: they pin its blocks, and nothing would wake the next in line.
@@ -36,7 +36,7 @@ class Scheduler:
         async with self._queue:
             while True:
                 try:
-                    extent = self.cache.reserve(tokens, salt=salt, trim_windows=True)
+                    extent = self.cache.reserve(tokens, salt=salt, trim_windows=True, reuse_rows=receives)
                     break
                 except PoolExhausted as error:
                     if not self._holders:
@@ -57,9 +57,11 @@ class Scheduler:
         start = extent.valid_tokens
         # Chunks end on block boundaries, which is where recurrent state can be cached.
         end = min(start - start % self._chunk_tokens + self._chunk_tokens, len(extent.tokens))
-        await self._prepare(extent, end)
+        end = await self._prepare(extent, end)
         token = await self._run(lambda: self._paged.forward(extent, start, end))
         self.cache.commit_computed(extent, start=start, end=end)
+        if self._stalled:  # the commit may have freed window blocks
+            self._released.set()
         return token
 
     async def complete(self, extent: Extent) -> int:
@@ -70,12 +72,16 @@ class Scheduler:
             token = await self.step(extent)
         return token
 
-    async def _prepare(self, extent: Extent, end: int) -> None:
-        """Wait for a step's sliding-window blocks. Raises PoolExhausted if every other holder waits for them too."""
+    async def _prepare(self, extent: Extent, end: int) -> int:
+        """The end of a step that has its sliding-window blocks. Raises PoolExhausted if all holders wait for them."""
         while True:
             try:
-                return self.cache.prepare_step(extent, end)
+                self.cache.prepare_step(extent, end)
+                return end
             except PoolExhausted:
+                if end > extent.valid_tokens + 1:
+                    end = (extent.valid_tokens + end) // 2
+                    continue
                 if self._stalled == self._holders - 1:
                     raise
             self._stalled += 1

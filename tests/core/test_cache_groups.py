@@ -1,9 +1,11 @@
 """A prefix cache with windows and state: trimmed windows, rows that are reused by group, and dropped drafts."""
 
 import contextlib
+from unittest.mock import Mock
 
 import pytest
 import seam.cache_bugs
+import torch
 from oracle import Truth, photograph, same
 from support import RECURRENT, SPEC, WINDOWED, make_pool, open_side, prompt, spec_with
 
@@ -118,7 +120,7 @@ def test_a_full_pool_changes_nothing():
     cache = PrefixCache(make_pool(WINDOWED, {"full": 64, "window": 6}))
     with cache.reserve(prompt(500), salt=b"", trim_windows=True) as extent:
         with pytest.raises(PoolExhausted, match="'window' needs 4 blocks, but 3 of 6"):
-            cache.prepare_step(extent, 64)
+            cache.prepare_step(extent, 112)
         with pytest.raises(ValueError, match="not within the extent's 500"):
             cache.prepare_step(extent, 501)
         assert (held(extent), extent.valid_tokens) == (3, 0)
@@ -253,3 +255,46 @@ def test_state_that_was_cached_before_its_drafts_were_dropped_is_mended():
     with cache.reserve(prompt(40), salt=b"") as later:
         assert later.valid_tokens == 32
         assert truth.holds(cache.pool, later, 32)
+
+
+def test_a_pool_that_can_receive_a_prompt_can_compute_it():
+    cache, truth = PrefixCache(make_pool(WINDOWED, {"full": 64, "window": 3})), Truth(WINDOWED, 300)
+    with cache.reserve(prompt(300), salt=b"", trim_windows=True) as extent:
+        for end in [*range(16, 300, 16), 300]:
+            compute(cache, extent, truth, end)
+        assert truth.holds(cache.pool, extent)
+    assert cache.free_blocks == {"full": 64, "window": 3}
+
+
+@pytest.mark.parametrize("trim_windows", [False, True])
+def test_tokens_that_attended_to_a_hole_are_not_admitted(trim_windows):
+    cache = PrefixCache(make_pool(WINDOWED))
+    with cache.reserve(prompt(160), salt=b"") as first:
+        cache.commit_computed(first, start=0, end=160)
+    with cache.reserve(prompt(192), salt=b"", trim_windows=trim_windows) as extent:
+        assert (extent.valid_tokens, extent.blocks["window"][7]) == (160, -1)
+        with pytest.raises(ValueError, match="token 150 would attend to rows"):
+            cache.commit_computed(extent, start=150, end=192)
+        cache.commit_computed(extent, start=159, end=192)
+
+
+@pytest.mark.parametrize("reuse_rows", [True, False])
+async def test_a_window_models_rows_are_reused_while_their_first_request_is_open(reuse_rows):
+    async with decode_side(WINDOWED) as (prefill, engine, cache):
+        with cache.reserve(prompt(300), salt=b"") as first:
+            await receive(prefill, engine, cache, first, truth := Truth(WINDOWED, 300))
+            with cache.reserve([*prompt(260), *[1] * 40], salt=b"", reuse_rows=reuse_rows) as extent:
+                _, moved = await receive(prefill, engine, cache, extent, truth)
+                assert moved == ((44 if reuse_rows else 300) + 32) * ROW_BYTES
+                assert truth.holds(cache.pool, extent)
+
+
+def test_a_copy_that_fails_leaves_no_block_taken(monkeypatch):
+    cache = PrefixCache(make_pool(RECURRENT))
+    with cache.reserve(prompt(100), salt=b"") as first:
+        for start, end in (0, 32), (32, 100):
+            cache.commit_computed(first, start=start, end=end)
+    monkeypatch.setattr(torch, "tensor", Mock(side_effect=MemoryError))
+    with pytest.raises(MemoryError):
+        cache.reserve(prompt(120), salt=b"")
+    assert cache.free_blocks == cache.pool.num_blocks
