@@ -163,6 +163,10 @@ class BlockOwner:
     def savable(self) -> int:
         return len(self.extent.tokens) if self._stated_valid is None else self._stated_valid
 
+    def reuse_rows(self, snapshot: Snapshot) -> Snapshot:
+        """A receive is about to start. Put in its blocks the rows that it need not fetch."""
+        return snapshot
+
     def began(self, *, writing: bool) -> None:
         """A transfer has started to use the blocks. Raises ValueError if it may not."""
         if writing and (valid := self.extent.valid_tokens) > len(self.extent.tokens):

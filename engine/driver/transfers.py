@@ -70,11 +70,11 @@ class Transfers:
         self._pool.claim()
         snapshot = None if owner is None else owner.snapshot(self._pool)
         if self._admit(transfer, owner, snapshot):
-            self._tell(transfer, self._node.receive, transfer.key.id, transfer.peer, snapshot, incarnation)
+            held = None if transfer.hold is None else transfer.hold.snapshot
+            self._tell(transfer, self._node.receive, transfer.key.id, transfer.peer, held, incarnation)
 
     def start(self, transfer: ActiveTransfer, owner: BlockOwner) -> None:
-        snapshot = owner.snapshot(self._pool)
-        self._hold(transfer, owner, snapshot)
+        snapshot = self._hold(transfer, owner, owner.snapshot(self._pool))
         self._stores.expect(transfer.key, snapshot)
         self._tell(transfer, self._node.start, transfer.key.id, snapshot)
 
@@ -138,7 +138,7 @@ class Transfers:
                 owner.untouched(verdict)
             return False
         if owner is not None and snapshot is not None:
-            self._hold(transfer, owner, snapshot)
+            snapshot = self._hold(transfer, owner, snapshot)
         self.pending[key] = transfer
         if transfer.store is not None:
             transfer.peer = self._stores.attach(key, transfer.store)
@@ -146,7 +146,7 @@ class Transfers:
             self._stores.expect(key, snapshot)
         return True
 
-    def _hold(self, transfer: ActiveTransfer, owner: BlockOwner, snapshot: Snapshot) -> None:
+    def _hold(self, transfer: ActiveTransfer, owner: BlockOwner, snapshot: Snapshot) -> Snapshot:
         writing = transfer.key.role is Role.RECEIVE
         if writing and snapshot.fill_from and transfer.store is not None:
             raise ValueError("a store keeps only a window's last tokens, so it can't fill an extent with whole_blocks")
@@ -154,9 +154,12 @@ class Transfers:
         if transfer.store is not None and not writing:  # now, before the model can take another step
             last_entry = transfer.store.last_entry(transfer.length)
             snapshot = replace(snapshot, tail=copy_tail(self._pool, snapshot, last_entry))
+        elif writing:
+            snapshot = owner.reuse_rows(snapshot)
         owner.began(writing=writing)
         self._occupancy.enter(use)
         transfer.hold, transfer.started = Hold(owner, snapshot, use), True
+        return snapshot
 
     def _tell(self, transfer: ActiveTransfer, event: Callable[..., object], *arguments: Any, after: Any = None) -> None:
         """Tell the protocol of a call, whose copies must follow `after`, or else the caller's current stream."""

@@ -19,7 +19,7 @@ from kvferry.engine.reuse.allocator import Allocator, PoolExhausted
 from kvferry.engine.reuse.keys import PrefixKeys
 from kvferry.engine.reuse.lookup import PrefixLookup
 from kvferry.engine.reuse.reservation import CachedRequest, Checkpoint, Releases, Reservation
-from kvferry.engine.reuse.rows import copy_blocks, take_with_rows
+from kvferry.engine.reuse.rows import CachedRows, copy_blocks
 from kvferry.engine.reuse.windows import TrimmedWindow
 from kvferry.engine.verdict import Verdict
 
@@ -37,12 +37,6 @@ class PrefixCache:
         self.pool = pool
         self._paged = [group for group in pool.spec.groups if not group.rules.one_position]
         self._windows = [group for group in self._paged if group.rules.slides]
-        # Where windows or state can cut a hit short, these groups' rows are worth having by themselves.
-        self._reusable = [
-            group
-            for group in self._paged
-            if group.rules.grows and not group.rules.rewritten and not pool.spec.resume.grows
-        ]
         self._states = [group.name for group in pool.spec.groups if group.rules.one_position]
         self._block_tokens = {group.name: pool.block_rows[group.name] * group.row_tokens for group in self._paged}
         self._grain = math.gcd(*self._block_tokens.values()) or 1
@@ -52,6 +46,7 @@ class PrefixCache:
         }
         self._blocks = {name: spaces[space] for name, space in pool.block_spaces.items()}
         self._lookup = PrefixLookup(pool.spec.groups, self._block_tokens, self._blocks)
+        self._rows = CachedRows(pool, self._block_tokens, self._blocks)
         self._epoch = pool.epoch
         self._releases = Releases()
 
@@ -74,9 +69,9 @@ class PrefixCache:
         """Pin the cached prefix and allocate the rest, or raise PoolExhausted and change nothing.
 
         The last token's block is never taken from the cache, so the model can compute that token in place.
-        With `trim_windows`, a window group gets only the blocks that a receive writes. Call `prepare_step` before the
-        model computes tokens. Each commit then gives back the blocks that the window has left.
-        With `reuse_rows`, cached rows beyond the point where it can resume are copied in, and no receive fetches them.
+        With `trim_windows`, a window group gets only the blocks that a receive writes. Call `prepare_step` before you
+        write to any block. Each commit then gives back the blocks that the window has left.
+        With `reuse_rows`, a receive copies cached rows beyond the point where it can resume, and does not fetch them.
         """
         for option, value in ("trim_windows", trim_windows), ("reuse_rows", reuse_rows):
             if not isinstance(value, bool):
@@ -86,6 +81,7 @@ class PrefixCache:
         self._take_pool()
         self._reap()
         request.epoch = self._epoch  # following the pool may have begun a new one
+        request.copy_in = self._rows.copy_in if reuse_rows else None
         for group in self._windows if trim_windows else ():
             name = group.name
             request.trimmed[name] = TrimmedWindow(
@@ -93,12 +89,12 @@ class PrefixCache:
             )
         hit, cached = self._lookup.longest(request.keys, len(request.tokens) - 1)
         try:
-            self._allocate(request, hit, cached, reuse_rows)
+            self._allocate(request, hit, cached, inherit=trim_windows and reuse_rows)
         except PoolExhausted:
             if not (hit and request.trimmed):
                 raise
             hit, cached = self._lookup.longest(request.keys, 0)  # without the hit's windows, it may fit
-            self._allocate(request, hit, cached, reuse_rows)
+            self._allocate(request, hit, cached, inherit=trim_windows and reuse_rows)
         return Reservation(request)
 
     def prepare_step(self, extent: Extent, end: int) -> None:
@@ -114,6 +110,7 @@ class PrefixCache:
             if request.receiving or request.uncommitted or request.sent_blocks:
                 raise
             self._fill(request, dict.fromkeys(request.trimmed, rows), spare_after=max(end, request.valid))
+        request.inherited = {}
 
     def prepare_load(self, extent: Extent, end: int) -> None:
         """The same for a load that ends at `end`, as `store.match` gives it. It needs only the windows there."""
@@ -166,7 +163,7 @@ class PrefixCache:
                 copy_blocks(self.pool, name, [(request.tables[name][0], slot)])
         request.tokens.cut(length)
         request.keys.cut(length)
-        request.reused = {}
+        request.inherited = {}
         for name, size in self._block_tokens.items():
             self._give_back(request, name, request.tables[name].cut(-(-length // size)))
 
@@ -222,7 +219,7 @@ class PrefixCache:
             )
         request.uncommitted = False
         if end > valid:
-            request.reused = {}
+            request.inherited = {}
             self._advance(request, end)
 
     def clear(self) -> None:
@@ -268,7 +265,7 @@ class PrefixCache:
             raise ValueError(f"token {tokens} is not within the extent's {len(request.tokens)}")
         return tokens
 
-    def _allocate(self, request: CachedRequest, hit: int, cached: Mapping[str, list[int]], reuse_rows: bool) -> None:
+    def _allocate(self, request: CachedRequest, hit: int, cached: Mapping[str, list[int]], *, inherit: bool) -> None:
         length = len(request.tokens)
         pinned = [(self._blocks[name], block) for name, table in cached.items() for block in table if block != HOLE]
         fresh = {name: -(-length // size) - hit // size for name, size in self._block_tokens.items()}
@@ -281,20 +278,12 @@ class PrefixCache:
             blocks.pin(block)
         for name in self._block_tokens:
             request.tables[name].grow([*cached[name], *[HOLE] * holes.get(name, 0)])
-        try:
-            for group in self._reusable if reuse_rows else ():
-                name, table = group.name, request.tables[group.name]
-                if further := list(self._lookup.following(request.keys, name, len(table), length - 1)):
-                    request.reused[name] = (len(table) + len(further)) * self.pool.block_rows[name]
-                    take_with_rows(self.pool, name, self._blocks[name], further, fresh.pop(name), table)
-            self._grow(request, fresh)
-            if hit:
-                request.checkpoint = Checkpoint(hit, {name: cached[name][0] for name in self._states})
-                self._restore(request)
-        except BaseException:  # a copy failed, as for want of memory on a GPU
-            request.checkpoint = Checkpoint(hit, {name: slot for name in self._states for slot in cached[name]})
-            self._free(request)
-            raise
+        for name in self._rows.groups:
+            self._rows.take_blocks(request, name, fresh.pop(name), inherit=inherit)
+        self._grow(request, fresh)
+        if hit:
+            request.checkpoint = Checkpoint(hit, {name: cached[name][0] for name in self._states})
+            self._restore(request)
 
     def _fill(self, request: CachedRequest, rows: Mapping[str, range], spare_after: int = MAX_TOKENS) -> None:
         """Find blocks for these rows. It may take those of the last window that lie after token `spare_after`."""
@@ -341,9 +330,9 @@ class PrefixCache:
     def _advance(self, request: CachedRequest, valid: int) -> None:
         """Move the valid prefix on, share the full blocks that it has gained, and trim the windows that it has left."""
         if not (self.pool.spec.resume.rewritten or request.epoch.over):  # so no valid row will be written again
-            for group in self._reusable:
-                size = self._block_tokens[group.name]
-                self._publish(request, group.name, range(request.valid // size, valid // size))
+            for name in self._rows.groups:
+                size = self._block_tokens[name]
+                self._publish(request, name, range(request.valid // size, valid // size))
         request.valid = valid
         self._share(request)
         fallback = request.checkpoint.tokens if self.pool.spec.resume.rewritten else 0
@@ -408,14 +397,13 @@ class PrefixCache:
 
     def _free(self, request: CachedRequest) -> None:
         self._unpin_slots(request.checkpoint.slots)
-        self._unpin_slots({name: slot for name in self._states for slot in request.tables[name]})
+        self._unpin_slots({name: request.tables[name][0] for name in self._states})
         for name, block in request.kept_blocks:
             self._blocks[name].unpin(block)
         shared = dict.fromkeys(self._block_tokens, request.checkpoint.tokens)
         # Rows after the checkpoint could be rewritten until now. Earlier ones may have lost to a copy that has gone.
-        for group in () if request.epoch.over else self._reusable:
-            name, size = group.name, self._block_tokens[group.name]
-            self._publish(request, name, range(request.valid // size))
+        for name in () if request.epoch.over else self._rows.groups:
+            self._publish(request, name, range(request.valid // self._block_tokens[name]))
             shared[name] = request.valid
         for name, size in self._block_tokens.items():
             blocks, table = self._blocks[name], request.tables[name]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from kvferry.engine.extent import HOLE
 from kvferry.engine.layout.buffers import Group
@@ -45,14 +45,6 @@ class PrefixLookup:
                 tables = {name: [HOLE] * part.start + found[name][part] for name, part in needed.items()}
                 return hit, tables | {name: [slot] for name, slot in slots.items() if slot is not None}
         return 0, {name: [] for name in self._blocks}
-
-    def following(self, keys: PrefixKeys, name: str, count: int, limit: int) -> Iterator[int]:
-        """One group's cached blocks after the prompt's first `count`, as far as they end within the limit."""
-        size = self._block_tokens[name]
-        for end in range((count + 1) * size, limit + 1, size):
-            if (block := self._blocks[name].find((name, keys.at(end)))) is None:
-                return
-            yield block
 
     def _needed(self, group: Group, tokens: int) -> slice:
         size = self._block_tokens[group.name]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NoReturn, Self
 
 import numpy as np
@@ -46,7 +46,8 @@ class CachedRequest(BlockOwner):
         self.valid = 0
         self.held_from: dict[str, int] = {}
         self.checkpoint = Checkpoint()
-        self.reused: dict[str, int] = {}  # as in a Snapshot
+        self.copy_in: Callable[[CachedRequest], dict[str, int]] | None = None
+        self.inherited: dict[str, set[int]] = {}  # the indices of blocks that came with their rows
         self.trimmed: dict[str, TrimmedWindow] = {}
         self.sent_tokens = 0
         # Ranks see a send end at different times, and must free alike. So the blocks that one listed stay to the end.
@@ -92,7 +93,6 @@ class CachedRequest(BlockOwner):
             held_from,
             epoch=self.epoch,
             tracked=True,
-            reused=self.reused,
             trimmed=bool(self.trimmed),
         )
 
@@ -101,6 +101,10 @@ class CachedRequest(BlockOwner):
 
     def savable(self) -> int:
         return self.valid
+
+    def reuse_rows(self, snapshot: Snapshot) -> Snapshot:
+        self.require_settled()
+        return replace(snapshot, reused=reused) if self.copy_in and (reused := self.copy_in(self)) else snapshot
 
     def began(self, *, writing: bool) -> None:
         if writing:

@@ -1,39 +1,67 @@
-"""Gives a request the cached rows of a group, beyond the prefix at which the request can resume.
+"""Gives a receive the cached rows of a group, beyond the prefix at which its request can resume.
 
-It gets a copy, and not the cached blocks themselves: if its receive fails, the model computes those tokens in place.
+It gets a copy, and not the cached blocks themselves: if it fails, the model computes those tokens in place. The copy is
+made as the receive starts, since until then a host may wipe the blocks that are not valid.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
 from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.reuse.allocator import Allocator
-from kvferry.engine.reuse.sealed import SealedList
+from kvferry.engine.reuse.reservation import CachedRequest
 
 _BATCH_BLOCKS = 256  # bounds the temporary tensors
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
 
-def take_with_rows(
-    pool: KVPool, group: str, blocks: Allocator, cached: Sequence[int], count: int, table: SealedList
-) -> None:
-    """Add `count` blocks to a table, the first of which hold what the `cached` ones do. That many must be available.
+class CachedRows:
+    """For the groups that keep every row, where windows or state can cut a hit short."""
 
-    Where taking evicts one of the cached blocks, the request gets that very block, in its place.
-    """
-    for block in cached:
-        blocks.touch(block)
-    taken = [blocks.take() for _ in range(count)]
-    evicted = set(taken).intersection(cached)
-    others = (block for block in taken if block not in evicted)
-    own = [block if block in evicted else next(others) for block in cached]
-    table.grow([*own, *others])
-    copy_blocks(pool, group, [(source, target) for source, target in zip(cached, own, strict=True) if source != target])
-    for block in reversed(cached):  # a prefix is evicted from its end
-        blocks.touch(block)
+    def __init__(self, pool: KVPool, block_tokens: Mapping[str, int], blocks: Mapping[str, Allocator]) -> None:
+        self._pool, self._block_tokens, self._blocks = pool, block_tokens, blocks
+        kept = (group.name for group in pool.spec.groups if group.rules.grows and not group.rules.rewritten)
+        self.groups = [] if pool.spec.resume.grows else list(kept)
+
+    def take_blocks(self, request: CachedRequest, name: str, count: int, *, inherit: bool) -> None:
+        """Add blocks to a table, and evict the prompt's own cached ones last. That many must be available.
+
+        With `inherit`, the request gets each of those that it does evict in its place, with its rows.
+        """
+        blocks, table = self._blocks[name], request.tables[name]
+        cached = self._sources(request, name, first := len(table))
+        for block in reversed(cached):  # a prefix is evicted from its end
+            blocks.touch(block)
+        taken = [blocks.take() for _ in range(count)]
+        evicted = set(taken).intersection(cached) if inherit else set()
+        others = (block for block in taken if block not in evicted)
+        table.grow([*(block if block in evicted else next(others) for block in cached), *others])
+        request.inherited[name] = {index for index, block in enumerate(cached, first) if block in evicted}
+
+    def copy_in(self, request: CachedRequest) -> dict[str, int]:
+        """Returns the rows that each group now holds. It changes no allocator, so ranks need not find the same."""
+        reused = {}
+        for name in () if request.epoch.over else self.groups:
+            first, table = request.valid // self._block_tokens[name], request.tables[name]
+            if sources := self._sources(request, name, first):
+                pairs = zip(sources, table[first:], strict=False)
+                copy_blocks(self._pool, name, [(source, target) for source, target in pairs if source != target])
+                if sources == self._sources(request, name, first):  # or the cache's own thread has evicted some
+                    reused[name] = (first + len(sources)) * self._pool.block_rows[name]
+        return reused
+
+    def _sources(self, request: CachedRequest, name: str, first: int) -> list[int]:
+        """The blocks that hold the prompt's rows from this index on, up to the last token's."""
+        size, inherited, found = self._block_tokens[name], request.inherited.get(name, ()), []
+        for index in range(first, (len(request.tokens) - 1) // size):
+            key = name, request.keys.at((index + 1) * size)
+            if (block := request.tables[name][index] if index in inherited else self._blocks[name].find(key)) is None:
+                break
+            found.append(block)
+        return found
 
 
 @torch.inference_mode()  # a host's tensors may have been made in that mode, and refuse writes outside it

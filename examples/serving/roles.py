@@ -34,7 +34,7 @@ async def decode(
     if source is not None:
         async with (
             ended(engine.receive(id, None, source=source)) as receiving,  # keeps the offer alive while we queue
-            scheduler.reserve(request.tokens, request.salt, receives=True) as extent,
+            scheduler.reserve(request.tokens, request.salt) as extent,
         ):
             answer.reused_tokens = extent.valid_tokens
             scheduler.counts["reused_tokens"] += extent.valid_tokens

@@ -28,7 +28,7 @@ class Scheduler:
         self._stalled = 0  # holders that wait for window blocks
 
     @asynccontextmanager
-    async def reserve(self, tokens: list[int], salt: bytes, *, receives: bool = False) -> AsyncIterator[Extent]:
+    async def reserve(self, tokens: list[int], salt: bytes) -> AsyncIterator[Extent]:
         """Wait for blocks. Raises PoolExhausted if the whole pool is too small.
 
         Let the extent's transfers end before leaving: they pin its blocks, and nothing would wake the next in line.
@@ -36,7 +36,7 @@ class Scheduler:
         async with self._queue:
             while True:
                 try:
-                    extent = self.cache.reserve(tokens, salt=salt, trim_windows=True, reuse_rows=receives)
+                    extent = self.cache.reserve(tokens, salt=salt, trim_windows=True)
                     break
                 except PoolExhausted as error:
                     if not self._holders:

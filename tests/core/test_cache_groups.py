@@ -1,11 +1,9 @@
 """A prefix cache with windows and state: trimmed windows, rows that are reused by group, and dropped drafts."""
 
 import contextlib
-from unittest.mock import Mock
 
 import pytest
 import seam.cache_bugs
-import torch
 from oracle import Truth, photograph, same
 from support import RECURRENT, SPEC, WINDOWED, make_pool, open_side, prompt, spec_with
 
@@ -141,8 +139,7 @@ async def test_a_load_that_ends_before_the_prompt_needs_its_window_prepared(tmp_
             assert truth.holds(cache.pool, extent)
 
 
-@pytest.mark.parametrize("trim_windows", [False, True])
-@pytest.mark.parametrize("num_blocks", [64, 22], ids=["roomy", "full"])
+@pytest.mark.parametrize(("num_blocks", "trim_windows"), [(64, False), (64, True), (22, True)])
 @pytest.mark.parametrize(
     ("spec", "rows"), [(WINDOWED, 44 + 32), (RECURRENT, 44 + 1), (COMPRESSED, 11 + 32)], ids=["window", "state", "rows"]
 )
@@ -289,12 +286,22 @@ async def test_a_window_models_rows_are_reused_while_their_first_request_is_open
                 assert truth.holds(cache.pool, extent)
 
 
-def test_a_copy_that_fails_leaves_no_block_taken(monkeypatch):
-    cache = PrefixCache(make_pool(RECURRENT))
-    with cache.reserve(prompt(100), salt=b"") as first:
-        for start, end in (0, 32), (32, 100):
-            cache.commit_computed(first, start=start, end=end)
-    monkeypatch.setattr(torch, "tensor", Mock(side_effect=MemoryError))
-    with pytest.raises(MemoryError):
-        cache.reserve(prompt(120), salt=b"")
-    assert cache.free_blocks == cache.pool.num_blocks
+@pytest.mark.parametrize("num_blocks", [64, 28], ids=["roomy", "full"])
+async def test_a_host_may_wipe_its_new_blocks_before_it_receives(num_blocks):
+    async with decode_side(WINDOWED, num_blocks) as (prefill, engine, cache):
+        for number in range(2):
+            with cache.reserve([*prompt(260), *[number] * 40], salt=b"") as extent:
+                cache.pool.views["0.a"][extent.blocks["full"]] = 0
+                _, moved = await receive(prefill, engine, cache, extent, truth := Truth(WINDOWED, 300))
+                assert truth.holds(cache.pool, extent)
+                assert (moved < 200 * ROW_BYTES) is (number > 0)
+
+
+async def test_rows_that_came_with_their_blocks_are_fetched_once_a_step_may_have_written_there():
+    async with decode_side(WINDOWED, 19) as (prefill, engine, cache):
+        for number in range(2):
+            with cache.reserve([*prompt(260), *[number] * 40], salt=b"", trim_windows=True) as extent:
+                cache.prepare_step(extent, 16)
+                cache.pool.views["0.a"][extent.blocks["full"]] = 0
+                await receive(prefill, engine, cache, extent, truth := Truth(WINDOWED, 300))
+                assert truth.holds(cache.pool, extent)

@@ -257,6 +257,9 @@ class CachedRequest(Request):
         self._extents = self._on_ranks(
             lambda _, cache: cache.reserve(prompt.tokens, salt=prompt.salt, trim_windows=instance.trims)
         )
+        for layer in () if instance.trims else self.layers():  # as a host may, since they are not valid
+            if layer.kind in ("full", "compressed"):
+                layer.view[list(layer.table[self.valid // (layer.view.shape[1] * layer.tokens) :])] = 0
         self.toy.admit(self.valid, instance.weights)
         self.computed_all = not self.valid and not instance.trims
 

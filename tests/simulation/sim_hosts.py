@@ -130,8 +130,9 @@ class Decode(Call):
     def _hold(self):
         if self.extent is None:
             self._reserve()
-        self.snapshot = owner_of(self.extent).snapshot(self.pool)
-        owner_of(self.extent).began(writing=True)
+        owner = owner_of(self.extent)
+        self.snapshot = owner.reuse_rows(owner.snapshot(self.pool))
+        owner.began(writing=True)
         self.start_clock()
 
     def _reserve(self):

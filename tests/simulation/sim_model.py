@@ -1,6 +1,6 @@
 """The simulator's model and memory. One 64-bit word stands for one head of one row, and follows from the prompt."""
 
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 import torch
@@ -99,6 +99,8 @@ def _geometry(spec_index, shard, block_tokens):
 class Pool:
     """As much of a KVPool as a PrefixCache asks for. Tables are by group, and positional."""
 
+    device = "cpu"
+
     def __init__(self, spec, shard, block_tokens, random):
         self.spec, self._random = spec, random
         self.epoch, self.skipped = Epoch(), {}
@@ -107,7 +109,13 @@ class Pool:
         self.block_counts = dict.fromkeys(self.block_rows, BLOCKS)
         self.block_spaces = {name: name for name in self.block_rows}
         self.pages = {name: self.noise(BLOCKS * self.block_rows[name]).copy() for name in self._held}
-        self.views = {b.name: _States(self.pages["state"]) for b in shard.buffers(spec) if b.group == "state"}
+        self._last_buffers = {buffer.group: buffer.name for buffer in shard.buffers(spec)}
+
+    @cached_property
+    def views(self):
+        """One for each group, which holds all of its buffers. The cache copies blocks through them."""
+        words = {name: torch.from_numpy(pages.view(np.int64)) for name, pages in self.pages.items()}
+        return {buffer: words[group].view(BLOCKS, -1) for group, buffer in self._last_buffers.items()}
 
     def claim(self):
         """A simulated process never forks."""
@@ -152,16 +160,3 @@ class Pool:
                 if found.take(held, 1).tobytes() != text.kv(group, rows, tokens).take(held, 1).tobytes():
                     return name
         return None
-
-
-class _States:
-    """Takes `view[target].copy_(view[source])`."""
-
-    def __init__(self, words):
-        self.words = words
-
-    def __getitem__(self, slot):
-        return _States(self.words[slot])
-
-    def copy_(self, other):
-        self.words[:] = other.words
