@@ -8,7 +8,7 @@ from pathlib import Path
 from kvferry.engine.protocol import lifecycle, limits, messages
 from kvferry.transport import codec
 
-PAGES = [Path(__file__).parents[2] / "docs" / name for name in ("guarantees.md", "protocol.md")]
+PAGES = [Path(__file__).parents[2] / "docs" / name for name in ("guarantees.md", "internals/protocol.md")]
 _SECTION = re.compile(r"(?s)(<!-- generated: (\w+) -->\n).*?(<!-- end -->)")
 
 
