@@ -6,8 +6,8 @@ import hashlib
 import math
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from kvferry.engine.verdict import Verdict
 from kvferry.kernels.table import Int64s
 
 HOLE = -1
+
+Blocks: TypeAlias = Iterable[int] | Mapping[str, Iterable[int]]
 
 
 def _check_salt(salt: object) -> None:
@@ -76,7 +78,7 @@ class Extent:
     def __init__(
         self,
         tokens: Iterable[int],
-        blocks: Iterable[int] | Mapping[str, Iterable[int]],
+        blocks: Blocks,
         *,
         salt: bytes,
         valid_tokens: int | None = None,
@@ -143,14 +145,9 @@ class BlockOwner:
     def snapshot(self, pool: KVPool) -> Snapshot:
         """The host may have changed the extent's fields since they were checked, so they are checked again."""
         extent = self.extent
-        tables = {
-            group.name: np.frombuffer(int_array("blocks", extent.table(group.name)), np.int64)
-            for group in pool.held_groups
-        }
+        tables = _tables(pool, extent)
         prompt, valid = Prompt(int_array("tokens", extent.tokens), extent.salt), extent.valid_tokens
-        held_from = {
-            name: rows.held_from(tables[name], prompt.tokens, prompt.salt) for name, rows in pool.skipped.items()
-        }
+        held_from = _held_from(pool, tables, prompt)
         filled = pool.skipped if extent.whole_blocks else ()
         fill_from = {name: _first_listed(tables[name], valid, pool.block_rows[name]) for name in filled}
         epoch = pool.epoch if self._stamp > pool.weights_stamp else Epoch(over=True)
@@ -212,6 +209,18 @@ class Snapshot:
     reused: Mapping[str, int] = field(default_factory=dict)
     trimmed: bool = False
 
+    def with_blocks(self, pool: KVPool, blocks: Blocks, offered: int) -> Snapshot:
+        """With a host's longer tables. Raises ValueError if they move a row of the first `offered` tokens."""
+        if self.tracked:
+            raise ValueError("an extent from a PrefixCache has its blocks already, so `advance` takes none")
+        tables = _tables(pool, Extent((), blocks, salt=b""))
+        for group in pool.held_groups:
+            name, rows = group.name, group.rows(offered if group.rules.grows or offered == len(self.prompt) else 0)
+            old, new = (blocks_of(each[name], rows, pool.block_rows[name]) for each in (self.tables, tables))
+            if not np.array_equal(old, new):
+                raise ValueError(f"the blocks of the {offered} tokens on offer have changed in group {name!r}")
+        return replace(self, tables=tables, held_from=_held_from(pool, tables, self.prompt))
+
     def lacking(self, group: Group, tokens: int) -> range:
         """The rows that a receive up to this many tokens writes."""
         rows = group.rows(tokens, self.valid)
@@ -234,6 +243,15 @@ class Snapshot:
         return self.spec.resume.after_failure(self.valid, self.floor, intact, target)
 
 
+def _tables(pool: KVPool, extent: Extent) -> dict[str, Int64s]:
+    names = (group.name for group in pool.held_groups)
+    return {name: np.frombuffer(int_array("blocks", extent.table(name)), np.int64) for name in names}
+
+
+def _held_from(pool: KVPool, tables: Mapping[str, Int64s], prompt: Prompt) -> dict[str, int]:
+    return {name: rows.held_from(tables[name], prompt.tokens, prompt.salt) for name, rows in pool.skipped.items()}
+
+
 def _first_listed(table: Int64s, valid: int, block_rows: int) -> int:
     """The first row beyond the valid prefix that has a block."""
     listed = np.flatnonzero(table[valid // block_rows :] != HOLE)
@@ -243,3 +261,8 @@ def _first_listed(table: Int64s, valid: int, block_rows: int) -> int:
 def blocks_of(table: Int64s, rows: range, block_rows: int) -> Int64s:
     """The part of a block table that holds these rows."""
     return table[rows.start // block_rows : -(-rows.stop // block_rows)] if rows else table[:0]
+
+
+def holds_rows(table: Int64s, rows: range, block_rows: int) -> bool:
+    """Whether a block table has a block for each of these rows."""
+    return not rows or (len(table) * block_rows >= rows.stop and HOLE not in blocks_of(table, rows, block_rows))

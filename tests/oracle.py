@@ -22,7 +22,7 @@ def row_count(group, tokens):
 
 
 def rows_to_resume(group, tokens):
-    first = max(0, tokens - group.tokens) if group.kind == "window" else 0
+    first = {"window": max(0, tokens - group.tokens), "chunked": tokens // group.tokens * group.tokens}.get(group.kind, 0)
     return range(first, row_count(group, tokens))
 
 
@@ -80,7 +80,7 @@ class Truth:
         end = self.length if end is None else end
 
         def computed(group):
-            first = 0 if group.kind == "state" else start // (1 if group.kind == "window" else group.tokens)
+            first = 0 if group.kind == "state" else start // (1 if group.kind in ("window", "chunked") else group.tokens)
             return range(first, row_count(group, end))
 
         for name, index, values in self._parts(pool, extent, end, computed):
@@ -103,7 +103,7 @@ class Truth:
         after = {name: view.clone() for name, view in before.items()}
 
         def lacking(group):
-            have = 0 if group.kind == "state" else valid // (1 if group.kind == "window" else group.tokens)
+            have = 0 if group.kind == "state" else valid // (1 if group.kind in ("window", "chunked") else group.tokens)
             return [row for row in rows_to_resume(group, self.length) if row >= have and valid < self.length]
 
         for name, index, values in self._parts(pool, extent, self.length, lacking):

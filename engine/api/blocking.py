@@ -15,7 +15,7 @@ from kvferry.engine.api.engine import Engine
 from kvferry.engine.api.handle import Handle, transfer_of
 from kvferry.engine.api.loop_thread import LoopThread
 from kvferry.engine.api.options import Keywords
-from kvferry.engine.extent import Extent
+from kvferry.engine.extent import Blocks, Extent
 from kvferry.engine.layout.checks import MAX_SECONDS, as_float
 from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.sources.interface import Store
@@ -56,9 +56,11 @@ class BlockingHandle:
         """Give a queued receive its extent."""
         self._thread.call(partial(self._handle.start, extent), ordered=True)
 
-    def advance(self, tokens: int, meta: Any = None, *, after: torch.cuda.Event | None = None) -> None:
+    def advance(
+        self, tokens: int, meta: Any = None, *, after: torch.cuda.Event | None = None, blocks: Blocks | None = None
+    ) -> None:
         """Offer the first `tokens` of a send that began with `ready`."""
-        self._thread.call(partial(self._handle.advance, tokens, meta, after=after), ordered=True)
+        self._thread.call(partial(self._handle.advance, tokens, meta, after=after, blocks=blocks), ordered=True)
 
     def __repr__(self) -> str:
         return repr(self._handle)

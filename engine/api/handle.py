@@ -12,7 +12,7 @@ import torch
 from kvferry.engine.api.lifetime import Lifetime
 from kvferry.engine.driver.active import ActiveTransfer
 from kvferry.engine.driver.meta import pack_meta
-from kvferry.engine.extent import Extent, owner_of
+from kvferry.engine.extent import Blocks, Extent, owner_of
 from kvferry.engine.layout.checks import as_int
 from kvferry.engine.protocol.messages import Role
 from kvferry.engine.verdict import Verdict
@@ -56,16 +56,18 @@ class Handle:
             owner.untouched(transfer.verdict)
             transfer.started = True
 
-    def advance(self, tokens: int, meta: Any = None, *, after: torch.cuda.Event | None = None) -> None:
+    def advance(
+        self, tokens: int, meta: Any = None, *, after: torch.cuda.Event | None = None, blocks: Blocks | None = None
+    ) -> None:
         """Offer the first `tokens` of a send that began with `ready`. A `meta` replaces the one given before.
 
-        `after` is as for `Engine.send`.
+        `after` is as for `Engine.send`. `blocks` replaces the extent's, for a host that allocates them as it goes.
         """
         if self._transfer.key.role is not Role.SEND or self._transfer.store is not None:
             raise ValueError("only a send to another engine can advance")
         tokens, packed = as_int("tokens", tokens), pack_meta(meta)
         if not self.done() and not self._lifetime.closed:  # or else its verdict says why
-            self._lifetime.running().advance(self._transfer, tokens, packed, after)
+            self._lifetime.running().advance(self._transfer, tokens, packed, after, blocks)
 
     def __await__(self) -> Generator[Any, None, Verdict]:
         return self._wait().__await__()

@@ -42,13 +42,13 @@ class ActiveTransfer:
     ended: asyncio.Event = field(default_factory=asyncio.Event)
     on_end: Callable[[], None] | None = None
 
-    def offer(self, owner: BlockOwner, tokens: int) -> None:
-        """Move `ready` on, or raise ValueError."""
+    def check_offer(self, owner: BlockOwner, tokens: int) -> int:
+        """Raises ValueError unless `ready` can move on to this."""
         if not self.ready <= (tokens := as_int("ready", tokens)) <= self.length:
             raise ValueError(f"the tokens offered must be from {self.ready} to {self.length}, not {tokens}")
         if tokens > (valid := owner.offerable()):
             raise ValueError(f"only {valid} tokens of this extent are valid, not {tokens}; commit them first")
-        self.ready = tokens
+        return tokens
 
     def end(self, verdict: Verdict, number: int | None) -> None:
         self.verdict, self.number, self.hold = verdict, number, None

@@ -17,7 +17,7 @@ from kvferry.engine.driver.active import ActiveTransfer, Hold
 from kvferry.engine.driver.inbox import Inbox
 from kvferry.engine.driver.meta import unpack_meta
 from kvferry.engine.driver.occupancy import Occupancy
-from kvferry.engine.extent import BlockOwner, Snapshot
+from kvferry.engine.extent import BlockOwner, Blocks, Snapshot
 from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.protocol.actions import Finish, Settled
 from kvferry.engine.protocol.messages import Key, Outcome, Role
@@ -49,7 +49,7 @@ class Transfers:
         self._gate.check(after)
         snapshot, transfer_id = owner.snapshot(self._pool), transfer.key.id
         transfer.length = len(snapshot.prompt) if transfer.store is None else owner.savable()
-        transfer.offer(owner, transfer.length if ready is None else ready)
+        transfer.ready = transfer.check_offer(owner, transfer.length if ready is None else ready)
         if not self._admit(transfer, owner, snapshot):
             return
         assert transfer.hold is not None
@@ -60,11 +60,23 @@ class Transfers:
             after = after if held.tail is None else None  # the tail's copy was queued just now
             self._tell(transfer, self._node.save, transfer_id, transfer.peer, held, transfer.length, after=after)
 
-    def advance(self, transfer: ActiveTransfer, tokens: int, meta: bytes | None, after: Any) -> None:
+    def advance(
+        self, transfer: ActiveTransfer, tokens: int, meta: bytes | None, after: Any, blocks: Blocks | None
+    ) -> None:
         self._gate.check(after)
-        if transfer.hold is not None:
-            transfer.offer(transfer.hold.owner, tokens)
-            self._tell(transfer, self._node.advance, transfer.key.id, transfer.ready, meta, after=after)
+        if transfer.hold is None:
+            return
+        owner, snapshot, use = transfer.hold
+        tokens = transfer.check_offer(owner, tokens)
+        if blocks is not None:
+            snapshot = snapshot.with_blocks(self._pool, blocks, transfer.ready)
+        if blocks is not None or use.incomplete:
+            grown = self._occupancy.check(snapshot, transfer.length, writing=False, ready=tokens)
+            self._occupancy.leave(use)
+            self._occupancy.enter(grown)
+            transfer.hold = Hold(owner, snapshot, grown)
+        transfer.ready = tokens
+        self._tell(transfer, self._node.advance, transfer.key.id, tokens, meta, snapshot, after=after)
 
     def receive(self, transfer: ActiveTransfer, owner: BlockOwner | None, incarnation: int | None) -> None:
         self._pool.claim()
@@ -150,7 +162,8 @@ class Transfers:
         writing = transfer.key.role is Role.RECEIVE
         if writing and snapshot.fill_from and transfer.store is not None:
             raise ValueError("a store keeps only a window's last tokens, so it can't fill an extent with whole_blocks")
-        use = self._occupancy.check(snapshot, len(snapshot.prompt) if writing else transfer.length, writing=writing)
+        tokens, ready = (len(snapshot.prompt), None) if writing else (transfer.length, transfer.ready)
+        use = self._occupancy.check(snapshot, tokens, writing=writing, ready=ready)
         if transfer.store is not None and not writing:  # now, before the model can take another step
             last_entry = transfer.store.last_entry(transfer.length)
             snapshot = replace(snapshot, tail=copy_tail(self._pool, snapshot, last_entry))

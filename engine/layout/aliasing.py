@@ -4,31 +4,43 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 
 from kvferry.engine.layout.spec import CacheSpec
 
 
-def block_spaces(spec: CacheSpec, views: Mapping[str, torch.Tensor]) -> dict[str, str]:
-    """For each group, the name of the space that its block ids come from.
+class Sharing(NamedTuple):
+    """Which groups' blocks are the same memory, so that an id serves only one of them at a time.
 
-    Groups whose block n is the same memory share a space, so an id serves only one of them at a time.
-    Any other overlap that shows at a view's first byte raises ValueError.
+    `pairs` has the groups that overlap. `spaces` names, for each group, all that it is linked with through such pairs.
+    """
+
+    pairs: set[frozenset[str]]
+    spaces: dict[str, str]
+
+
+def find_sharing(spec: CacheSpec, views: Mapping[str, torch.Tensor], parts: Mapping[str, int]) -> Sharing:
+    """`parts` says how many of a group's blocks make one that it shares.
+
+    Any overlap that shows at a view's first byte, and is not block for block, raises ValueError.
     """
     groups = {buffer.name: buffer.group for buffer in spec.buffers}
-    spaces = {group.name: group.name for group in spec.groups}
+    pairs, spaces = set(), {group.name: group.name for group in spec.groups}
+    strides = {name: _block_stride(view) * parts[groups[name]] for name, view in views.items()}
     axes = {name: _axes(name, view) for name, view in views.items()}
     starts = sorted((view.data_ptr(), name) for name, view in views.items())
     for position, (_, name) in enumerate(starts):
         for other, block in _starting_within(axes[name], starts, position):
             if groups[name] == groups[other]:
                 raise ValueError(f"views {name!r} and {other!r} overlap, and are in one group")
-            if block or _block_stride(views[name]) != _block_stride(views[other]):
+            if block >= parts[groups[name]] or strides[name] != strides[other]:
                 raise ValueError(f"views {name!r} and {other!r} overlap, but not block for block")
+            pairs.add(frozenset((groups[name], groups[other])))
             kept, merged = spaces[groups[name]], spaces[groups[other]]
             spaces = {group: kept if space == merged else space for group, space in spaces.items()}
-    return spaces
+    return Sharing(pairs, spaces)
 
 
 def _block_stride(view: torch.Tensor) -> int:

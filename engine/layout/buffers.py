@@ -32,6 +32,7 @@ class Group:
     |---|---|---|
     | `full` | a row per token | |
     | `window` | a row per token, of which only the last `tokens` matter | the window |
+    | `chunked` | a row per token, of which only those since the last multiple of `tokens` matter | the chunk |
     | `compressed` | a row per `tokens` tokens, once they are all there | the ratio |
     | `opaque` | a row per block, in a packing that can't be cut by token | the block size |
     | `state` | one row per request, valid at one position | |

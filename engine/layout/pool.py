@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 import torch
 
 from kvferry.engine.layout import sizing
-from kvferry.engine.layout.aliasing import block_spaces
+from kvferry.engine.layout.aliasing import find_sharing
 from kvferry.engine.layout.buffers import Buffer
 from kvferry.engine.layout.checks import as_float, as_limit
 from kvferry.engine.layout.geometry import Geometry, Place
@@ -55,6 +55,7 @@ class KVPool:
         rows: Mapping[str, int],
         counts: Mapping[str, int],
         memory: SharedMemory | None = None,
+        parts: Mapping[str, int] | None = None,
     ) -> None:
         self.spec = spec
         self.shard = shard
@@ -63,7 +64,8 @@ class KVPool:
         self.memory = memory
         self.block_rows = dict(rows)
         self.block_counts = dict(counts)
-        self.block_spaces = block_spaces(spec, views)
+        self.block_parts = {group.name: 1 for group in spec.groups} | dict(parts or {})
+        self.overlapping_groups, self.block_spaces = find_sharing(spec, views, self.block_parts)
         self.held_groups = tuple(
             g for g in spec.groups if any(b.group == g.name and b.name in views for b in spec.buffers)
         )
@@ -145,11 +147,15 @@ class KVPool:
         shard: Shard = _WHOLE,
         block_tokens: PerGroup | None = None,
         num_blocks: PerGroup | None = None,
+        block_parts: PerGroup | None = None,
     ) -> Self:
         """The host's own tensors, in any memory order. Nothing is copied.
 
         `block_tokens` and `num_blocks` matter only for groups of which this pipeline stage holds no
         buffer: its `PrefixCache` tracks them too, to stay in step with the other stages.
+
+        Groups may lie in the same memory, block for block. If a back end splits each of those blocks,
+        `block_parts` says how many of a group's own blocks make one.
         """
         buffers = _held(spec, shard)
         names = {buffer.name for buffer in buffers}
@@ -173,7 +179,7 @@ class KVPool:
         rows = sizing.block_rows(spec, largest if block_tokens is None else block_tokens) | held_rows
         counts = dict.fromkeys(rows, max(size[0] for size in sizes.values()))
         counts |= sizing.per_group("num_blocks", num_blocks, spec) | {name: size[0] for name, size in sizes.items()}
-        return cls(spec, shard, views, rows, counts)
+        return cls(spec, shard, views, rows, counts, parts=sizing.per_group("block_parts", block_parts, spec))
 
     @property
     def num_blocks(self) -> Any:

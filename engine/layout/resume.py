@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable
 from typing import ClassVar, Literal
 
-Kind = Literal["full", "window", "compressed", "opaque", "state"]
+Kind = Literal["full", "window", "chunked", "compressed", "opaque", "state"]
 
 
 class Rules:
@@ -50,6 +50,15 @@ class WindowRules(Rules):
         return range(max(have, tokens - self.size), tokens)
 
 
+class ChunkedRules(Rules):
+    """A row for each token. The next token attends to those of its own chunk, and a chunk has `size` tokens."""
+
+    takes_size = slides = True
+
+    def rows(self, tokens: int, have: int) -> range:
+        return range(max(have, tokens - tokens % self.size), tokens)
+
+
 class CompressedRules(Rules):
     """A row for each `size` tokens, once they are all there."""
 
@@ -84,6 +93,7 @@ class StateRules(Rules):
 RULES: dict[Kind, type[Rules]] = {
     "full": Rules,
     "window": WindowRules,
+    "chunked": ChunkedRules,
     "compressed": CompressedRules,
     "opaque": OpaqueRules,
     "state": StateRules,

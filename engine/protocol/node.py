@@ -84,9 +84,11 @@ class Node:
             offer.end_if_outdated()
             self.server.offered(transfer_id)
 
-    def advance(self, transfer_id: str, ready: int, meta: bytes | None) -> None:
+    def advance(self, transfer_id: str, ready: int, meta: bytes | None, snapshot: Snapshot | None = None) -> None:
+        """A `snapshot` may have more blocks than the offer's."""
         offer = self.transfers.get(Key(Role.SEND, transfer_id))
         if isinstance(offer, Offer) and offer.open:
+            offer.snapshot = snapshot or offer.snapshot
             offer.advance(ready, meta)
             self.server.chunks.advanced(offer)
 

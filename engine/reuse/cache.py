@@ -34,6 +34,8 @@ class PrefixCache:
     """
 
     def __init__(self, pool: KVPool) -> None:
+        if "chunked" in pool.spec.kinds or max(pool.block_parts.values()) > 1:
+            raise ValueError("a pool with a chunked group or with `block_parts` needs its host's own block manager")
         self.pool = pool
         self._paged = [group for group in pool.spec.groups if not group.rules.one_position]
         self._windows = [group for group in self._paged if group.rules.slides]

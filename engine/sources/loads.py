@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache, partial
 
 from kvferry.engine.copy.device import Device
-from kvferry.engine.extent import HOLE, Snapshot, blocks_of
+from kvferry.engine.extent import Snapshot, holds_rows
 from kvferry.engine.layout.plan import parse_route
 from kvferry.engine.protocol.context import Context, chunk_stop
 from kvferry.engine.protocol.messages import Ack, Done, Fetch, Message, Outcome, Refuse, Result
@@ -190,8 +190,8 @@ class Loads:
 
     def _fits(self, snapshot: Snapshot, tokens: int) -> bool:
         """Whether the extent has blocks for the windows at this position."""
-        return not any(
-            HOLE in blocks_of(table, snapshot.lacking(group, tokens), self._config.block_rows[name])
+        return all(
+            holds_rows(table, snapshot.lacking(group, tokens), self._config.block_rows[name])
             for name, table in snapshot.tables.items()
             if (group := snapshot.spec.group(name)).rules.slides
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from kvferry.engine.extent import HOLE, Snapshot, blocks_of
+from kvferry.engine.extent import Snapshot, holds_rows
 from kvferry.engine.layout.plan import Route
 from kvferry.engine.protocol import limits
 from kvferry.engine.protocol.context import Context
@@ -63,6 +63,7 @@ class Offer(Transfer):
         self.owner: int | None = None
         self.fetches: dict[Client, Fetch | None] = {}  # the latest of each claimant
         self._on_close = on_close
+        self._unchecked: dict[Client, tuple[Fetch, list[Route]]] = {}  # until the offer has its windows' blocks
         self._touched_s = context.now_s
         self._checked: tuple[int, bytes] | None = None
         self._watch_lease()
@@ -79,6 +80,11 @@ class Offer(Transfer):
         self.ready, self._touched_s = ready, self.context.now_s
         if meta is not None:
             self.meta = meta
+        while self.complete and self._unchecked:
+            client, (fetch, routes) = self._unchecked.popitem()
+            if self.fetches.get(client) is fetch and (lack := self._lacking_window(fetch, routes)):
+                self.fetches[client] = None
+                self.context.send(client.link, Refuse(self.key.id, Reason.PROMPT_MISMATCH, lack))
 
     def end_if_outdated(self) -> None:
         """An epoch can end on another thread, and no request that arrives after that may be served from it."""
@@ -114,6 +120,10 @@ class Offer(Transfer):
         self._check_prompt(fetch.tokens, fetch.key)
         for span, route in zip(fetch.spans, routes, strict=True):
             self._check_span(span, route, fetch.tokens)
+        if not self.complete and not self.snapshot.tracked:
+            self._unchecked[client] = fetch, routes
+        elif lack := self._lacking_window(fetch, routes):
+            raise Refusal(Reason.PROMPT_MISMATCH, lack)
         self.fetches[client] = fetch
         self.move(Event.FETCH)
         if self.deadline_s is None:
@@ -136,12 +146,18 @@ class Offer(Transfer):
         within = span.start < span.stop <= offered.stop  # a receiver may want rows before its window, too
         if not within or not 0 < span.cell <= 1 << 32 or route.row_bytes > self.config.slot_bytes:
             raise Refusal(Reason.COVERAGE, f"rows {span.start} to {span.stop} of {name!r} are outside the offer")
-        if route.group.rules.slides:  # the other kinds were checked for holes when they were offered
-            blocks = blocks_of(self.snapshot.tables[name], range(span.start, span.stop), self.config.block_rows[name])
-            if span.start < self.snapshot.held_from.get(name, 0) or HOLE in blocks:
-                raise Refusal(
-                    Reason.PROMPT_MISMATCH, f"the offer no longer has the window of {name!r} at token {tokens}"
-                )
+
+    def _lacking_window(self, fetch: Fetch, routes: list[Route]) -> str | None:
+        """The other kinds of group were checked for holes when they were offered."""
+        for span, route in zip(fetch.spans, routes, strict=True):
+            name, rows = route.group.name, range(span.start, span.stop)
+            if route.group.rules.slides and (
+                rows.start < self.snapshot.held_from.get(name, 0)
+                or not holds_rows(self.snapshot.tables[name], rows, self.config.block_rows[name])
+            ):
+                detail = f"the offer no longer has the window of {name!r} at token {fetch.tokens}"
+                return detail[: limits.MAX_DETAIL_CHARS]
+        return None
 
     def release(self, outcome: Outcome) -> None:
         if self.move(Event.JUDGED):
