@@ -21,9 +21,14 @@ def row_count(group, tokens):
     return -(-tokens // group.tokens) if group.kind == "opaque" else tokens
 
 
+def whole_rows(group, tokens):
+    """The rows that later tokens leave as they are."""
+    return 0 if group.kind == "state" else tokens // (1 if group.kind in ("window", "chunked") else group.tokens)
+
+
 def rows_to_resume(group, tokens):
-    first = {"window": max(0, tokens - group.tokens), "chunked": tokens // group.tokens * group.tokens}.get(group.kind, 0)
-    return range(first, row_count(group, tokens))
+    firsts = {"window": max(0, tokens - group.tokens), "chunked": tokens // group.tokens * group.tokens}
+    return range(firsts.get(group.kind, 0), row_count(group, tokens))
 
 
 def bits(view):
@@ -80,8 +85,7 @@ class Truth:
         end = self.length if end is None else end
 
         def computed(group):
-            first = 0 if group.kind == "state" else start // (1 if group.kind in ("window", "chunked") else group.tokens)
-            return range(first, row_count(group, end))
+            return range(whole_rows(group, start), row_count(group, end))
 
         for name, index, values in self._parts(pool, extent, end, computed):
             bits(pool.views[name])[index] = values.to(pool.device)
@@ -103,7 +107,7 @@ class Truth:
         after = {name: view.clone() for name, view in before.items()}
 
         def lacking(group):
-            have = 0 if group.kind == "state" else valid // (1 if group.kind in ("window", "chunked") else group.tokens)
+            have = whole_rows(group, valid)
             return [row for row in rows_to_resume(group, self.length) if row >= have and valid < self.length]
 
         for name, index, values in self._parts(pool, extent, self.length, lacking):

@@ -9,9 +9,21 @@ import seam.limits
 import seam.state
 import torch
 from oracle import Truth, photograph, same
-from support import RECURRENT, SPEC, WINDOWED, agreed, ferry, make_extent, make_pool, open_side, prompt, until
+from support import (
+    RECURRENT,
+    SPEC,
+    WINDOWED,
+    agreed,
+    ferry,
+    make_extent,
+    make_pool,
+    open_side,
+    prompt,
+    spec_with,
+    until,
+)
 
-from kvferry.engine import BlockingEngine, Engine, Extent, PrefixCache
+from kvferry.engine import BlockingEngine, Engine, Extent, Group, KVPool, PrefixCache
 
 pytestmark = pytest.mark.both_loops
 
@@ -41,6 +53,62 @@ async def test_a_stream_moves_what_is_ready_and_windows_and_state_last(spec):
             verdict = await agreed(handles)
         assert (verdict.verified, verdict.meta, verdict.repairs) == (True, "late", 0)
         assert decode.holds(truth, extents)
+
+
+@pytest.mark.parametrize("spec", [SPEC, WINDOWED, RECURRENT])
+async def test_a_stream_takes_its_blocks_as_the_host_allocates_them(spec):
+    truth = Truth(spec, 100)
+    async with open_side(spec) as prefill, open_side(spec, tp=2) as decode:
+        [whole], extents = prefill.extents(TOKENS, truth), decode.extents(TOKENS)
+        tables = whole.blocks if isinstance(whole.blocks, dict) else {"full": whole.blocks}
+
+        def first(count):
+            return {name: table[:count] if name == "full" else [] for name, table in tables.items()}
+
+        handles = decode.receive("a", extents, prefill.address)
+        [send] = prefill.send("a", [Extent(TOKENS, first(2), salt=b"")], ready=32)
+        await until(lambda: sum(engine.stats()["bytes_received"] for engine in decode.engines))
+        with pytest.raises(ValueError, match="64 tokens need 4 blocks in group 'full', but the extent has 2"):
+            send.advance(64)
+        send.advance(64, blocks=first(4))
+        with pytest.raises(ValueError, match="100 tokens need"):
+            send.advance(100, blocks=first(6))
+        send.advance(100, blocks=tables)
+        verdict = await agreed(handles)
+        assert (verdict.verified, verdict.repairs) == (True, 0)
+        assert decode.holds(truth, extents)
+
+
+async def test_a_block_that_joins_a_stream_is_guarded_like_its_others():
+    async with open_side() as side, open_side() as other:
+        [send] = side.send("a", [Extent(TOKENS, [0, 1], salt=b"")], ready=32)
+        side.receive("b", [Extent(TOKENS[:16], [3], salt=b"")], other.address)
+        with pytest.raises(ValueError, match="another receive is writing block 3"):
+            send.advance(48, blocks=[0, 1, 3])
+        send.advance(48, blocks=[0, 1, 2])
+        with pytest.raises(ValueError, match="a send is still reading block 2"):
+            side.receive("c", [Extent(TOKENS[:16], [2], salt=b"")], other.address)
+
+
+async def test_blocks_in_parts_clash_with_another_groups_whole_ones():
+    spec, memory = spec_with(Group("full"), Group("state", "state")), torch.zeros(8, 2, 16, 4, 11, dtype=torch.float16)
+    parts = memory.flatten(0, 1)
+    views = {
+        "0.a": parts[..., :8],
+        "0.b": parts[..., 8:],
+        "1.a": memory[:, 0, :1, :, :8],
+        "1.b": memory[:, 0, :1, :, 8:],
+    }
+    pool = KVPool.wrap(spec, views, block_parts={"full": 2})
+    with pytest.raises(ValueError, match="its host.s own block manager"):
+        PrefixCache(pool)
+    async with Engine(pool) as engine, open_side(spec) as other:
+        with pytest.raises(ValueError, match="block id 1 is repeated"):
+            engine.receive("a", Extent(TOKENS[:32], {"full": [2, 3], "state": [1]}, salt=b""), source=other.address)
+        truth, extent = Truth(spec, 32), Extent(TOKENS[:32], {"full": [2, 3], "state": [2]}, salt=b"")
+        other.send("a", other.extents(TOKENS[:32], truth))
+        assert (await engine.receive("a", extent, source=other.address)).verified
+        assert truth.holds(pool, extent)
 
 
 async def test_a_queued_receive_starts_later_or_learns_that_the_offer_is_gone():

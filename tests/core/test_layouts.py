@@ -18,6 +18,7 @@ from support import SPEC, Side, agreed, ferry, open_side, prompt, shards
 from kvferry.engine import Buffer, CacheSpec, Engine, Group, KVPool, RankGroup
 
 KINDS = [("full", 1), ("window", 5), ("window", 32), ("compressed", 3), ("compressed", 4), ("opaque", 8), ("state", 1)]
+KINDS += [("chunked", 6), ("chunked", 32)]
 DTYPES = [torch.uint8, torch.float8_e4m3fn, torch.bfloat16, torch.float32]
 BLOCKS = 48
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import seeds
-from toy_model import LayerRows, ToyRequest, WrongRow
+from toy_model import LayerRows, Scattered, ToyRequest, WrongRow, foreign_rows
 
 TOKENS = list(range(100, 130))
-KINDS = {"full": 1, "window": 6, "compressed": 2, "opaque": 4, "state": 1}
+KINDS = {"full": 1, "window": 6, "chunk": 8, "compressed": 2, "opaque": 4, "state": 1}
 
 
 def empty(kind="full"):
@@ -58,7 +58,14 @@ def test_everything_that_decides_a_row_is_checked_and_named(kind):
 
 @pytest.mark.parametrize(
     ("kind", "attended"),
-    [("full", range(18)), ("window", range(13, 18)), ("compressed", range(9)), ("opaque", range(5)), ("state", [0])],
+    [
+        ("full", range(18)),
+        ("window", range(13, 18)),
+        ("chunk", range(16, 18)),
+        ("compressed", range(9)),
+        ("opaque", range(5)),
+        ("state", [0]),
+    ],
 )
 def test_a_token_attends_to_the_last_byte_of_exactly_these_rows(kind, attended):
     layer, noticed = computed(kind), []
@@ -135,3 +142,35 @@ def test_rows_that_arrive_after_a_weight_change_are_the_new_weights_own():
     request.admit(18, "b")
     request.forward([layer], 18, 30, weights="b")
     assert "(18 to 22)" in wrong(layer._replace(kind="window", tokens=6), start=23, weights="b")
+
+
+def test_a_draft_row_depends_on_the_next_tokens_and_is_written_again_until_they_are_known():
+    layer, request = empty()._replace(lookahead=3), ToyRequest("drafting", TOKENS)
+    request.known_tokens = 19
+    request.forward([layer], 0, 18, weights="a")
+    assert "(16 to 17)" in wrong(layer)
+    request.known_tokens = 21
+    request.write([layer], 18, 20, weights="a")
+    assert not wrong(layer, tokens=[*TOKENS[:21], 0])
+    assert "(17 to 17)" in wrong(layer, tokens=[*TOKENS[:20], 0])
+
+
+def test_draft_rows_that_were_made_from_a_guess_are_accepted_for_the_same_prefix():
+    layer = empty()._replace(lookahead=2)
+    ToyRequest("cut short", [*TOKENS[:18], 0, 0], cuts=[18]).forward([layer], 0, 18, weights="a")
+    assert not wrong(layer)
+    assert "(15 to 17)" in wrong(layer, tokens=[*TOKENS[:17], 0, *TOKENS[18:]])
+
+
+def test_scattered_bytes_hold_the_same_rows_as_a_view():
+    memory, offsets = np.zeros(8 * 160, np.uint8), np.arange(160).reshape(20, 2, 4).T
+    layer = empty()._replace(view=Scattered(memory, 160 * np.arange(8), offsets))
+    ToyRequest("first", TOKENS).forward([layer], 0, 18, weights="a")
+    assert not wrong(layer)
+    assert memory.reshape(8, 20, 2, 4).transpose(0, 3, 2, 1).tobytes() == computed().view.tobytes()
+
+
+def test_only_rows_of_other_layers_are_foreign():
+    layer = computed()
+    assert not foreign_rows(layer, 3, np.arange(4)).size
+    assert foreign_rows(layer._replace(layer=4), 3, np.arange(4)).tolist() == [0, 1]

@@ -7,6 +7,7 @@ It knows no host and nothing of kvferry, so every adapter's simulation can use i
     request.forward(layers, start, end, weights="toy@1")  # raises WrongRow
 
 A row names its position, layer, global head, weights, salt and media, and holds a hash of all tokens up to its own.
+A draft layer's row also holds a hash of the next `lookahead` tokens, and is written again until they are all known.
 
 A request that keeps running across a change of weights remembers which weights made each of its positions. It may
 attend to the old rows that it held at the change, and to nothing else that is old. Every other request expects the
@@ -24,6 +25,7 @@ import numpy as np
 MIN_ROW_BYTES = 16
 _FIELD_BITS = {"position": 20, "layer": 8, "head": 8, "weights": 14, "context": 14}
 _SHIFTS = dict(zip(_FIELD_BITS, np.cumsum([0, *_FIELD_BITS.values()]).tolist(), strict=False))
+_GUESSED = np.frombuffer(b"guessed!", np.uint8)
 _names = {"weights": {}, "context": {}}  # by tag, for messages only: the hash decides what is right
 
 
@@ -38,13 +40,15 @@ class LayerRows(NamedTuple):
     |---|---|---|
     | `full` | one token | 1 |
     | `window` | one token | the window, the attending token included |
+    | `chunk` | one token | the size of the chunks that attention stays within |
     | `compressed` | `tokens` tokens, once they are all there | the ratio |
     | `opaque` | one block, rewritten as it fills | the block size |
     | `state` | the request's recurrent state, in block `table[0]` | 1 |
 
     `layer` differs for each tensor, so K and V in two tensors take two numbers. `heads` are this rank's, numbered as
     in the whole model. `view` shares the cache's memory and is indexed [block, row, head, width]. Its dtype is free,
-    but a width is contiguous and has at least MIN_ROW_BYTES. A negative block in `table` is a hole.
+    but a width is contiguous and has at least MIN_ROW_BYTES. A negative block in `table` is a hole. Where no
+    strides give such a view, `view` is a `Scattered`.
     """
 
     layer: int
@@ -53,14 +57,43 @@ class LayerRows(NamedTuple):
     heads: range
     view: np.ndarray
     table: Sequence[int]
+    lookahead: int = 0
+
+
+class Scattered:
+    """Stands for a view whose bytes lie anywhere in their block. `offsets` is indexed [row, head, byte]."""
+
+    itemsize = 1
+
+    def __init__(self, memory, block_starts, offsets):
+        self._memory, self._block_starts, self._offsets = memory, block_starts, offsets
+        self.shape = len(block_starts), *offsets.shape
+
+    def view(self, dtype):
+        return self
+
+    def __getitem__(self, places):
+        return self._memory.take(self._addresses(*places))
+
+    def __setitem__(self, places, rows):
+        self._memory[self._addresses(*places)] = rows
+
+    def _addresses(self, blocks, rows):
+        return self._block_starts[blocks, None, None] + self._offsets[rows]
 
 
 class ToyRequest:
-    """One sequence on one instance. `media` maps a position to the content that decides the KV from there on."""
+    """One sequence on one instance. `media` maps a position to the content that decides the KV from there on.
 
-    def __init__(self, name, tokens, *, salt=b"", media=None):
+    Draft layers see only the first `known_tokens` of `tokens`, if that is set. At each position in `cuts` the host
+    joins this request's draft rows to other tokens, so the rows that look past one are right for any continuation.
+    """
+
+    def __init__(self, name, tokens, *, salt=b"", media=None, cuts=()):
         self.name, self.tokens, self.salt, self.media = name, list(tokens), salt, dict(media or {})
+        self.known_tokens, self.cuts = None, np.array(cuts, dtype=np.int64)
         self.rows_checked = 0
+        self._unsettled = {}  # by draft layer: its first row that was written without all of its lookahead
         self._weights = []  # of each position that it holds, and whether other weights' rows went into it
         self._words = None
 
@@ -81,6 +114,7 @@ class ToyRequest:
     def restart(self, tokens=0):
         """It has lost the positions from `tokens` on, as when it is preempted."""
         self._hold(tokens, tokens, None)
+        self._unsettled.clear()
 
     def forward(self, layers, start, end, *, weights):
         """Check every row that tokens `start` to `end` attend to, then write theirs. Append to `tokens` to decode."""
@@ -97,6 +131,8 @@ class ToyRequest:
             blocks, offsets = _places(layer, rows)
             expected, held = self._rows(layer, ends), layer.view.view(np.uint8)[blocks, offsets]
             self.rows_checked += len(rows)
+            if layer.lookahead:
+                expected[:, :, 8:16][(held[:, :, 8:16] == _GUESSED).all(axis=2)] = _GUESSED
             if (bad := (held != expected).any(axis=2) | (blocks < 0)[:, None]).any():
                 (row, head), bad_rows = np.argwhere(bad)[0], rows[bad.any(axis=1)]
                 found = "a hole" if blocks[row] < 0 else _describe(held[row, head], expected[row, head])
@@ -114,10 +150,15 @@ class ToyRequest:
         self.admit(start, weights)
         self._hold(start, end, (weights, any(held != (weights, False) for held in set(self._weights[:start]))))
         for layer in layers:
-            rows, ends = _written(layer, start, end)
+            first = min(start, self._unsettled.get(layer.layer, start))
+            if layer.lookahead:
+                self._unsettled[layer.layer] = max(first, len(self.tokens[: self.known_tokens]) - layer.lookahead)
+            rows, ends = _written(layer, first, end)
             blocks, offsets = _places(layer, rows)
             kept = blocks >= 0
-            layer.view.view(np.uint8)[blocks[kept], offsets[kept]] = self._rows(layer, ends[kept])
+            values, ahead = self._rows(layer, ends[kept]), self.cuts - ends[kept, None]
+            values[((ahead >= 0) & (ahead < layer.lookahead)).any(axis=1), :, 8:16] = _GUESSED
+            layer.view.view(np.uint8)[blocks[kept], offsets[kept]] = values
 
     def _hold(self, start, end, weights):
         self._weights[start:] = [weights] * (end - start)
@@ -154,7 +195,23 @@ class ToyRequest:
         # Every word differs, so that halves of a row which change places are wrong too.
         words = _mix((hashes + fields)[:, :, None] + np.arange(-(-size // 8), dtype=np.uint64))
         words[:, :, 0] = fields
+        if layer.lookahead:
+            words[:, :, 1] = self._lookahead_words(ends, layer.lookahead)[:, None]
         return words.view(np.uint8)[:, :, :size]
+
+    def _lookahead_words(self, ends, count):
+        tokens = np.array([*self.tokens[: self.known_tokens], *[-1] * count], dtype=np.int64).view(np.uint64)
+        words = _mix(ends.astype(np.uint64))
+        for ahead in range(count):
+            words = _mix(words + tokens[ends + ahead])
+        return words
+
+
+def foreign_rows(layer, block, rows):
+    """Those of these rows of a block that hold neither zeros nor any row of this layer."""
+    held = layer.view.view(np.uint8)[np.full(len(rows), block), rows]
+    layers = held[:, :, :8].copy().view(np.uint64)[:, :, 0] & _field("layer", (1 << _FIELD_BITS["layer"]) - 1)
+    return rows[(held.any(axis=2) & (layers != _field("layer", layer.layer))).any(axis=1)]
 
 
 def _attended(layer, start, held):
@@ -163,6 +220,8 @@ def _attended(layer, start, held):
         return np.array([0]), np.array([start])
     if layer.kind == "window":
         return _written(layer, max(0, start - layer.tokens + 1), start)
+    if layer.kind == "chunk":
+        return _written(layer, start - start % layer.tokens, start)
     if layer.kind == "opaque":
         rows = np.arange(-(-start // layer.tokens))
         return rows, np.minimum((rows + 1) * layer.tokens, held)
@@ -173,7 +232,7 @@ def _written(layer, start, end):
     """The rows that tokens `start` to `end` write, and after how many tokens each of them ends."""
     if layer.kind == "state":
         return np.array([0]), np.array([end])
-    size = {"full": 1, "window": 1, "compressed": layer.tokens, "opaque": layer.tokens}[layer.kind]
+    size = {"full": 1, "window": 1, "chunk": 1, "compressed": layer.tokens, "opaque": layer.tokens}[layer.kind]
     rows = np.arange(start // size, -(-end // size) if layer.kind == "opaque" else end // size)
     return rows, np.minimum((rows + 1) * size, end)
 

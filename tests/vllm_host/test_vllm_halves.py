@@ -93,8 +93,16 @@ def test_a_block_that_was_loaded_in_part_is_not_offered_on(start, block, offered
     assert middle.finish(request)[1]["do_remote_prefill"] is offered
 
 
-def test_a_window_whose_start_was_freed_is_not_offered(start):
-    assert not start(windows=(None, 32)).prefill(Request(95, ASK))["do_remote_prefill"]
+def test_a_window_is_held_until_it_has_moved_though_vllm_frees_its_start(start):
+    prefill, decode, offered = start(windows=(None, 32)), start(windows=(None, 32)), Request(95, ASK)
+    request = Request(95, prefill.prefill(offered))
+    assert offered.blocks[1][3] == 0  # and the window of the 95th token starts in that block
+    assert prefill.cache.references.total() == 3
+    assert decode.admit(request) == 94
+    decode.wait(request)
+    prefill.wait(offered)
+    assert decode.holds(request, 94)
+    assert not any(prefill.cache.references.values())
 
 
 def test_failed_blocks_are_reported_and_wiped_and_no_others(start):
@@ -200,10 +208,7 @@ def test_a_failed_request_does_not_wait_for_a_late_holder_of_its_ticket(start):
     decode.wait(failed)
     assert decode.scheduler.match(failed, 0) is None
     decode.scheduler.added(late)
-    assert decode.scheduler.match(late, 0) is None
-    assert decode.scheduler.match(failed, 0) == 0
-    decode.scheduler.allocated(failed, (), 0)
-    assert decode.scheduler.match(late, 0) is not None
+    assert (decode.scheduler.match(late, 0), decode.scheduler.match(failed, 0)) == (0, 0)  # the ticket is used up
 
 
 def test_a_ticket_of_a_dead_instance_fails_without_waiting_for_the_timeout(start):
@@ -352,6 +357,15 @@ def test_damaged_files_are_counted(start, store):
     assert instance.samples["files_damaged",] == 1
 
 
-def test_the_store_refuses_sliding_windows(start, store):
-    with pytest.raises(ValueError, match="disable-hybrid-kv-cache-manager"):
-        start(store, windows=(None, 32))
+@pytest.mark.parametrize("length", [17, 96, 97, 111])
+def test_a_window_model_is_saved_as_its_prefill_passes_the_last_whole_block(start, store, length):
+    first, tokens = start(store, windows=(None, 32), tp=2), (length - 1) // BLOCK * BLOCK
+    first.prefill(Request(length))
+    assert any(first.cache.references.values())
+    first.step_until(lambda: not first.scheduler.has_commands())
+    assert not any(first.cache.references.values())
+    later, request = start(store, windows=(None, 32)), Request(length)
+    assert later.admit(request) == tokens
+    later.wait(request)
+    assert later.holds(request, tokens)
+    assert later.holds_cached(request, tokens)

@@ -1,6 +1,7 @@
 """What the connector accepts and refuses: versions, settings, layouts, weights and tickets."""
 
 import sys
+from dataclasses import make_dataclass
 from types import SimpleNamespace as Object
 
 import pytest
@@ -9,14 +10,16 @@ from safetensors.torch import save_file
 from vllm_standins import cache_spec, rank_of, settings, spec_of, window_spec
 
 from kvferry.engine.hosts import vllm as package
-from kvferry.engine.hosts.vllm import layout
 from kvferry.engine.hosts.vllm.handshake import Offered, Ticket, read_ticket, write_ticket
+from kvferry.engine.hosts.vllm.layout import by_manager, by_spec, layers
 from kvferry.engine.hosts.vllm.names.identity import numerics_of, weights_of
-from kvferry.engine.hosts.vllm.versions import OPT_IN, require_supported
+from kvferry.engine.hosts.vllm.settings import check_instance
+from kvferry.engine.hosts.vllm.versions import OPT_IN, reader_for
 from kvferry.transport.address import Tcp
 
 STORE = {"store_path": "kv", "store_max_bytes": 1}
 TICKET = Ticket("abc", Tcp("127.0.0.1", 5600), "0123456789abcdef")
+WINDOW = {"sliding_window": 64, "extra_retained_tokens": 0}
 OFFERED = Offered({}, None)
 
 
@@ -26,20 +29,21 @@ def clean_environment(monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
 
-@pytest.mark.parametrize("version", ["0.31.0", "0.33.0", "0.320.0", "dev"])
+@pytest.mark.parametrize("version", ["0.31.0", "0.36.0", "0.320.0", "dev"])
 def test_another_version_is_refused_unless_the_user_opts_in(monkeypatch, version):
-    require_supported("0.32.1+cpu")
+    assert [reader_for(it) for it in ("0.32.1+cpu", "0.34.0", "0.35.0rc1")] == [by_spec, by_spec, by_manager]
     monkeypatch.setitem(sys.modules, "vllm", Object(__version__=version))
-    with pytest.raises(RuntimeError, match=f"supports vLLM 0.32.x, and this is {version}. Set {OPT_IN}=1"):
+    with pytest.raises(RuntimeError, match=f"supports vLLM 0.32 to 0.35, and this is {version}. Set {OPT_IN}=1"):
         _ = package.KVFerryConnector
     monkeypatch.setenv(OPT_IN, "1")
-    require_supported(version)
+    assert reader_for(version) is (by_spec if version == "0.31.0" else by_manager)
 
 
 @pytest.mark.parametrize(
     ("extra", "message"),
     [
-        ({"timeout": 3}, r"unknown keys \['timeout'\]"),
+        ({"timeout": 3}, r"unknown keys \['timeout'\]. Did you mean 'timeout_s'"),
+        ({"stream": "yes"}, "stream must be true or false"),
         ({"timeout_s": "3"}, "timeout_s must be"),
         ({"secret": "s" * 32}, "KVFERRY_SECRET"),
         ({"secret_file": "/no/such/file"}, "can't read secret_file"),
@@ -75,24 +79,55 @@ def test_each_worker_has_two_ports_of_its_own():
 @pytest.mark.parametrize(
     ("spec", "options", "message"),
     [
-        (cache_spec("MambaSpec"), {}, "is a MambaSpec"),
+        (cache_spec("CrossAttentionSpec"), {}, "is a CrossAttentionSpec"),
         (cache_spec(kv_quant_mode=Object(name="NVFP4")), {}, "quantized as NVFP4"),
         (cache_spec(non_causal=True), {}, "attends to later tokens"),
-        (cache_spec(tokens_per_state=4), {}, "one entry for each token"),
-        (cache_spec(num_heads=8), {}, "one entry for each token"),
+        (cache_spec(tokens_per_state=4), {}, "is not 48 blocks"),
+        (cache_spec(num_heads=8, num_head_slots=8), {}, "sets num_head_slots to 8"),
         (cache_spec(), {"backend": "ROCM_ATTN"}, "back end ROCM_ATTN"),
         (cache_spec(), {"backend": "AITER"}, "AiterFlashAttentionBackend packs it, which calls itself FLASH_ATTN"),
         (cache_spec(num_heads=2, num_kv_heads=2, num_head_slots=2), {}, "sets num_head_slots to 2"),
         (cache_spec(state_content_bytes=656), {}, "sets state_content_bytes"),
-        (cache_spec(attention_chunk_size=64), {}, "sets attention_chunk_size"),
+        (window_spec(64, attention_chunk_size=64), {}, "sets attention_chunk_size"),
         (cache_spec(added_later=0), {}, "sets added_later to 0"),
         (cache_spec(), {"parts": 3}, "is not 48 blocks"),
-        (window_spec(64), {"backend": "CPU_ATTN"}, "sliding window"),
+        (window_spec(64), {"backend": "CPU_ATTN", "isa": "amx"}, "can't be cut at a window"),
     ],
 )
 def test_a_layout_that_is_not_understood_is_refused(spec, options, message):
     with pytest.raises(ValueError, match=f"layer 'layers.0.attn': .*{message}"):
-        layout.read_layers(*rank_of([spec], **options))
+        layers.read_layers(*rank_of([spec], **options))
+
+
+def managed(manager, spec=None, **params):
+    """The arguments of `read_layers` in vLLM 0.35, where only a group's manager knows of a window."""
+    _, config, cache_config, *rest = rank_of([spec := spec or cache_spec("AttentionSpec")])
+    (group,) = cache_config.kv_cache_groups
+    del group.kv_cache_spec
+    group.kv_cache_specs, group.manager_cls = dict.fromkeys(group.layer_names, spec), type(manager, (), {})
+    group.manager_config = Object(params=make_dataclass("Params", [(name, object, None) for name in params])(**params))
+    return by_manager, config, cache_config, *rest
+
+
+def test_both_descriptions_of_a_cache_have_one_fingerprint():
+    full, window = managed("FullAttentionManager"), managed("SlidingWindowManager", **WINDOW)
+    assert spec_of(*full).fingerprint == spec_of(*rank_of([cache_spec()])).fingerprint
+    assert spec_of(*window).fingerprint == spec_of(*rank_of([window_spec(64)])).fingerprint
+    assert [(group.kind, group.tokens) for group in spec_of(*window).groups] == [("window", 63)]
+
+
+@pytest.mark.parametrize(
+    ("manager", "fields", "params", "message"),
+    [
+        ("SinkFullAttentionManager", {}, {}, "under a SinkFullAttentionManager"),
+        ("SlidingWindowManager", {}, {**WINDOW, "bounded_replay": True}, "sets bounded_replay to True"),
+        ("FullAttentionManager", {}, {"rebuilt_by_replay": True}, "sets rebuilt_by_replay to True"),
+        ("FullAttentionManager", {"cache_role": "indexer"}, {}, "sets cache_role to 'indexer'"),
+    ],
+)
+def test_a_manager_that_is_not_understood_is_refused(manager, fields, params, message):
+    with pytest.raises(ValueError, match=message):
+        layers.read_layers(*managed(manager, cache_spec("AttentionSpec", **fields), **params))
 
 
 @pytest.mark.parametrize(
@@ -101,17 +136,19 @@ def test_a_layout_that_is_not_understood_is_refused(spec, options, message):
         {"decode_context_parallel_size": 2},
         {"prefill_context_parallel_size": 2},
         {"distributed_executor_backend": "external_launcher"},
+        {"scheduler_cls": "vllm.v1.core.sched.prefix_lm.PrefixLMScheduler"},
     ],
 )
-def test_other_kinds_of_parallelism_are_refused(change):
+def test_other_kinds_of_parallelism_and_scheduling_are_refused(change):
     plain = {
         "decode_context_parallel_size": 1,
         "prefill_context_parallel_size": 1,
         "distributed_executor_backend": "mp",
     }
-    layout.check_parallelism(Object(**plain))
+    plain["scheduler_cls"] = None
+    check_instance(Object(parallel_config=Object(**plain), scheduler_config=Object(**plain)))
     with pytest.raises(ValueError, match="does not support"):
-        layout.check_parallelism(Object(**plain | change))
+        check_instance(Object(parallel_config=Object(**plain | change), scheduler_config=Object(**plain | change)))
 
 
 def test_the_fingerprint_covers_weights_and_packing():
@@ -145,7 +182,7 @@ def test_a_layer_may_have_other_heads_than_the_model():
         rank = rank_of([cache_spec(num_heads=1, num_kv_heads=1)], tp=8, total_heads=2, **options)
         return [buffer.heads for buffer in spec_of(*rank).buffers]
 
-    assert heads(layer_heads=layout.heads_of_layers([model])) == [8, 1]
+    assert heads(layer_heads=layers.heads_of_layers([model])) == [8, 1]
     assert heads(per_layer=[{"total_num_kv_heads": 8}, {}]) == [8, 8]  # unknown, so no rank stands in for another
     assert heads() == [2, 2]
 

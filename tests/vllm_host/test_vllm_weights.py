@@ -74,7 +74,7 @@ def test_the_store_follows_the_weights(start, store):
     instance.core.reset_prefix_cache()
     instance.core.resume_scheduler()
     assert stored() == [96, 0]
-    assert instance.cache.blocks
+    assert instance.cache.cached
     instance.core.call("update_weights", checkpoint(1))
     instance.prefill(second)
     instance.wait(second)
@@ -90,7 +90,7 @@ def test_a_request_that_ran_across_a_change_is_kept_from_all_others(start, store
     instance.scheduler.added(waiting)
     instance.core.call("update_weights", checkpoint(1))
     assert instance.scheduler.match(waiting, 48) is None  # that hit is of the old weights
-    assert not instance.cache.blocks
+    assert not instance.cache.cached
     assert running.block_hashes != waiting.block_hashes == Request(100).block_hashes
     for request, shared in (running, False), (waiting, True):
         instance.allocate(request)
@@ -111,7 +111,7 @@ def test_a_load_that_was_verified_before_a_change_is_refused(start):
     prefill, decode, offered = start(), start(), Request(40, ASK)
     request = Request(40, prefill.prefill(offered))
     decode.admit(request)
-    decode.workers[0].after_forward(decode.scheduler.take_commands())
+    decode.workers[0].after_forward(decode.scheduler.take_commands({}))
     while decode.workers[0].engine.stats()["receives"] != {"verified": 1}:
         time.sleep(0.001)
     decode.core.call("update_weights", checkpoint(1))

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from kvferry.engine.hosts.vllm import layout
+from kvferry.engine.hosts.vllm import scheduler
+from kvferry.engine.hosts.vllm.commands import Ended
+from kvferry.engine.hosts.vllm.layout import by_spec, layers
 from kvferry.engine.hosts.vllm.names.identity import weights_of
 from kvferry.engine.hosts.vllm.names.salts import Salts
 from kvferry.engine.hosts.vllm.names.watch import WeightWatch
-from kvferry.engine.hosts.vllm.scheduler import SchedulerHalf
 from kvferry.engine.hosts.vllm.settings import Settings
 from kvferry.engine.hosts.vllm.worker import WorkerHalf, WorkerRank
 
@@ -32,7 +33,8 @@ class Request:
         self.request_id = f"request-{random.getrandbits(64)}"
         self.all_token_ids = [1000 * seed + position for position in range(length)]
         self.num_tokens = self.num_prompt_tokens = length
-        self.num_computed_tokens = self.num_in_flight_tokens = 0
+        self.num_computed_tokens = self.num_in_flight_tokens = self.num_preemptions = 0
+        self.max_tokens, self.status = 1, Object(name="RUNNING")
         self.kv_transfer_params = params
         self.lora_request = self.cache_salt = self.prompt_embeds = self.prompt_is_token_ids = None
         self.mm_features = []
@@ -40,6 +42,9 @@ class Request:
         vars(self).update(fields)
         self.block_hashes = []
         self.update_block_hashes()
+
+    def is_finished(self):
+        return self.status.name.startswith("FINISHED")
 
     def update_block_hashes(self):
         self.block_hashes.append(hash((self.cache_salt, *self.all_token_ids)))
@@ -62,7 +67,8 @@ def until(condition):
 
 def cache_spec(kind="FullAttentionSpec", *, num_heads=HEADS, **fields):
     known = {"block_size": BLOCK, "num_kv_heads": HEADS, "tokens_per_state": 1}
-    known |= {"kv_quant_mode": Object(name="NONE"), "max_tp_shards": None, "extra_retained_tokens": 0}
+    known |= {"kv_quant_mode": Object(name="NONE"), "max_tp_shards": None, "non_causal": False}
+    known |= {"head_size": WIDTH // 2, "head_size_v": WIDTH // 2, "cache_dtype_str": None}
     defaults = {"tokens_per_state": 1, "non_causal": False}
     declared = [(name, object, defaults.get(name)) for name in known | fields]
     return dataclasses.make_dataclass(kind, declared, namespace={"num_heads": num_heads})(**known | fields)
@@ -84,7 +90,7 @@ BACK_ENDS = {
 
 
 def window_spec(tokens, **fields):
-    return cache_spec("SlidingWindowSpec", sliding_window=tokens, **fields)
+    return cache_spec("SlidingWindowSpec", sliding_window=tokens, extra_retained_tokens=0, **fields)
 
 
 def rank_of(
@@ -121,11 +127,12 @@ def rank_of(
         speculative_config=None,
         parallel_config=Object(tensor_parallel_size=tp),
     )
-    return config, Object(kv_cache_groups=groups, num_blocks=BLOCKS), tensors, layout.Platform(fp8, dict(layer_heads))
+    platform = layers.Platform(fp8, dict(layer_heads))
+    return by_spec, config, Object(kv_cache_groups=groups, num_blocks=BLOCKS), tensors, platform
 
 
 def spec_of(*rank, weights="tiny@1"):
-    return layout.whole_spec(weights, "", [part.layer for part in layout.read_layers(*rank)])
+    return layers.whole_spec(weights, "", [part.layer for part in layers.read_layers(*rank)])
 
 
 def checkpoint(seed):
@@ -193,19 +200,30 @@ class Core:
 
 
 class CacheManager:
-    """Every block starts out cached."""
+    """Every block starts out cached. `references` counts those that the connector holds."""
 
     def __init__(self, groups):
-        self.blocks = [Object(block_id=block, block_hash=block) for block in range(1, BLOCKS)]
+        self.blocks = [Object(block_id=block, block_hash=block or None) for block in range(BLOCKS)]
         self.single_type_managers = [Object(num_cached_block={}) for _ in range(groups)]
         self.block_pool = self.coordinator = self
-        self.held = {}
+        self.held, self.references = {}, Counter()
+
+    @property
+    def cached(self):
+        return [block.block_id for block in self.blocks if block.block_hash]
 
     def get_block_ids(self, request_id):
         return self.held.get(request_id, ([],))
 
     def evict_blocks(self, block_ids):
-        self.blocks = [block for block in self.blocks if block.block_id not in block_ids]
+        for block in block_ids:
+            self.blocks[block].block_hash = None
+
+    def touch(self, blocks):
+        self.references.update(block.block_id for block in blocks)
+
+    def free_blocks(self, blocks):
+        self.references.subtract(block.block_id for block in blocks)
 
 
 class Instance:
@@ -222,23 +240,15 @@ class Instance:
         for rank in range(tp):
             arguments = rank_of(specs, tp=tp, **options)
             spec = spec_of(*arguments, weights=weights)
-            pool = layout.wrap_layers(spec, layout.read_layers(*arguments), rank, tp)
+            pool = layers.wrap_layers(spec, layers.read_layers(*arguments), rank, tp)
             place = WorkerRank(rank, tp, 0, lambda value: gathered.append(value) or gathered)
             self.workers.append(WorkerHalf(chosen, pool, place, [block] * len(specs)))
-            self.tensors.append(arguments[2])
+            self.tensors.append(arguments[3])
         salts = Salts(hashes_media=hashes_media)
         watch = WeightWatch(self.core, weights, salts)
-        self.scheduler = SchedulerHalf(
-            chosen,
-            spec,
-            gathered[0],
-            self.workers[0].engine.incarnation,
-            "engine",
-            [block] * len(specs),
-            cache=self.cache,
-            salts=salts,
-            watch=watch,
-        )
+        incarnation, blocks = self.workers[0].engine.incarnation, [block] * len(specs)
+        instance = scheduler.Instance(spec, gathered[0], incarnation, "engine", blocks, tp, tp, lookahead=0)
+        self.scheduler = scheduler.SchedulerHalf(chosen, instance, cache=self.cache, salts=salts, watch=watch)
         self.free = random.sample(range(1, BLOCKS), BLOCKS - 1)
         self.reports, self.samples = Counter(), Counter()
         self.failed, self.bad_blocks = set(), set()
@@ -247,19 +257,27 @@ class Instance:
         for worker in self.workers:
             worker.engine.close()
 
-    def step(self, *scheduled, forward=bytes):
-        """`forward` queues the pass for the requests that are scheduled."""
-        step = self.scheduler.take_commands([request.request_id for request in scheduled])
+    def step(self, *scheduled, tokens=None, forward=bytes):
+        """`forward` queues the pass for the requests that are scheduled: for `tokens` of each, or all the rest."""
+        counts = {it.request_id: tokens or it.num_tokens - it.num_computed_tokens for it in scheduled}
+        self.cache.held |= {request.request_id: request.blocks for request in scheduled}
+        step, ended, handed_over = self.scheduler.take_commands(counts), Ended(), []
         for worker in self.workers:
             worker.before_forward(commands := copy.copy(step))
             forward()
             worker.after_forward(commands)
             progress = worker.poll()
             self.reports.update([*progress.handed_over, *progress.loaded])
+            handed_over += [name for name in progress.handed_over if self.reports[name] == len(self.workers)]
+            ended += worker.take_ended()
             self.failed |= progress.failed
             self.bad_blocks |= progress.bad_blocks
             for name, labels, value in worker.meter.take():
                 self.samples[name, *labels] += value
+        self.scheduler.reported(handed_over, ended)
+
+    def step_until(self, condition):
+        until(lambda: self.step() or condition())
 
     def wait(self, request):
         """Step until each rank has reported a request. vLLM counts reports, so one more would free blocks twice."""
@@ -308,6 +326,7 @@ class Instance:
     def prefill(self, request):
         """Run a request from start to end. Returns its `kv_transfer_params`."""
         assert self.admit(request) == 0
+        self.step(request)
         self.compute(request, request.num_tokens)
         params = self.finish(request)[1]
         self.step()

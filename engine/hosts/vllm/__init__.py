@@ -9,7 +9,7 @@ Only `connector` and `prometheus` import vLLM. The other modules read its object
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from kvferry.engine.hosts.vllm.versions import require_supported
+from kvferry.engine.hosts.vllm.versions import reader_for
 
 if TYPE_CHECKING:
     from kvferry.engine.hosts.vllm.connector import KVFerryConnector as KVFerryConnector
@@ -18,5 +18,7 @@ else:
     def __getattr__(name):
         if name != "KVFerryConnector":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        require_supported(import_module("vllm").__version__)  # before an import fails with no word of why
-        return import_module(f"{__name__}.connector").KVFerryConnector
+        reader_for(import_module("vllm").__version__)  # before an import fails with no word of why
+        connector = import_module(f"{__name__}.connector")
+        connector.check_early(__name__)
+        return connector.KVFerryConnector

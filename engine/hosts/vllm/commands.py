@@ -1,9 +1,14 @@
-"""What the scheduler half tells the worker halves. Every rank gets the same commands in the same order."""
+"""What the scheduler half tells the worker halves, and what they answer beside vLLM's own reports.
+
+Every rank gets the same commands in the same order. Wherever a command has `passes`, its blocks are written once the
+instance's first `passes` forward passes have run.
+"""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Self, TypeAlias
 
 NULL_BLOCK = 0
@@ -33,23 +38,43 @@ class QueueReceive(NamedTuple):
 
 
 class Load(NamedTuple):
-    """Fetch an extent from the store, or without `store_id` from the request's claim. It fails if there is none."""
+    """Fetch an extent from the store, or without `store_id` from the request's claim. It fails if there is none.
+
+    With `whole`, a load that fails keeps nothing.
+    """
 
     request: str
     extent: RequestBlocks
     store_id: str | None = None
+    whole: bool = False
 
 
 class Drop(NamedTuple):
-    """Give up a claim or a load, which frees the producer. A load is still reported, once its copies have stopped."""
+    """Give up a claim or a load, which frees the producer. A load is still reported, once its copies have stopped.
+
+    A request that goes on without its offer names the `needless` extent. Its offer is then not cancelled, which would
+    tell the producer that the client has gone.
+    """
 
     request: str
+    needless: RequestBlocks | None = None
+
+
+class Stream(NamedTuple):
+    """Offer the first `ready` tokens of a request that is still running. Only its first command needs `extent`."""
+
+    request: str
+    id: str
+    extent: RequestBlocks | None
+    blocks: Sequence[list[int]]
+    ready: int
+    passes: int | None
 
 
 class HandOver(NamedTuple):
     """A request has ended. Report it once it has been offered and saved; each of those is an id and an extent.
 
-    Its blocks are written once the instance's first `passes` forward passes have run.
+    The offer completes the request's stream, if it has one. With no offer, that stream is cancelled.
     """
 
     request: str
@@ -58,13 +83,34 @@ class HandOver(NamedTuple):
     passes: int | None = None
 
 
+class Withdraw(NamedTuple):
+    """Cancel a request's offer, if it has one. A stream has ended before the next forward pass is queued."""
+
+    request: str
+
+
+class Decline(NamedTuple):
+    """Tell whoever asks for this offer that it will never come."""
+
+    id: str
+
+
+class Save(NamedTuple):
+    """Save blocks that the scheduler half holds until every rank has named this id in `Ended`."""
+
+    id: str
+    extent: RequestBlocks
+    passes: int | None
+
+
 class ChangeWeights(NamedTuple):
     """The weights have this name from now on. Every transfer that has not been reported fails."""
 
     name: str
 
 
-Command: TypeAlias = QueueReceive | Load | Drop | HandOver | ChangeWeights
+SendCommand: TypeAlias = Stream | HandOver | Withdraw | Decline | Save
+Command: TypeAlias = QueueReceive | Load | Drop | SendCommand | ChangeWeights
 
 
 @dataclass
@@ -72,12 +118,26 @@ class StepCommands:
     """`passes` counts the forward passes of earlier steps. `early` need not wait until this step's has been queued."""
 
     passes: int
-    early: list[HandOver]
+    early: list[Command]
     late: list[Command]
 
     @classmethod
     def of(cls, passes: int, commands: list[Command]) -> Self:
         if any(isinstance(command, ChangeWeights) for command in commands):  # then their order matters
             return cls(passes, [], commands)
-        early = [command for command in commands if isinstance(command, HandOver)]
-        return cls(passes, early, [command for command in commands if not isinstance(command, HandOver)])
+        early: list[Command] = [command for command in commands if isinstance(command, SendCommand)]
+        return cls(passes, early, [command for command in commands if not isinstance(command, SendCommand)])
+
+
+@dataclass
+class Ended:
+    """`saves` counts the ranks that have ended each `Save`. `cancelled` has the requests whose offers were."""
+
+    saves: Counter[str] = field(default_factory=Counter)
+    cancelled: set[str] = field(default_factory=set)
+
+    def __bool__(self) -> bool:
+        return bool(self.saves or self.cancelled)
+
+    def __add__(self, other: Ended) -> Ended:
+        return Ended(self.saves + other.saves, self.cancelled | other.cancelled)

@@ -3,27 +3,33 @@
 from __future__ import annotations
 
 import logging
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import vllm
+from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 from vllm.logger import init_logger
+from vllm.model_executor.layers.mamba import mamba_utils
 from vllm.platforms import current_platform
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.worker.worker_base import WorkerBase
 
-from kvferry.engine.hosts.vllm import layout
-from kvferry.engine.hosts.vllm.commands import StepCommands
-from kvferry.engine.hosts.vllm.names.identity import numerics_of, weights_of
+from kvferry.engine.hosts.vllm.commands import Ended, StepCommands
+from kvferry.engine.hosts.vllm.front_end import watch_streams
+from kvferry.engine.hosts.vllm.layout import layers
+from kvferry.engine.hosts.vllm.names.identity import draft_of, numerics_of, weights_of
 from kvferry.engine.hosts.vllm.names.salts import Salts, hashes_media
 from kvferry.engine.hosts.vllm.names.watch import WeightWatch, calling
 from kvferry.engine.hosts.vllm.names.weights import models_of
 from kvferry.engine.hosts.vllm.prometheus import PromMetrics, Stats
-from kvferry.engine.hosts.vllm.scheduler import SchedulerHalf
-from kvferry.engine.hosts.vllm.settings import Settings
+from kvferry.engine.hosts.vllm.scheduler import Instance, SchedulerHalf
+from kvferry.engine.hosts.vllm.settings import Settings, check_instance, check_store
+from kvferry.engine.hosts.vllm.versions import reader_for
 from kvferry.engine.hosts.vllm.worker import WorkerHalf, WorkerRank
 from kvferry.engine.layout.spec import CacheSpec
 
@@ -33,6 +39,14 @@ log = init_logger("vllm.kvferry")
 @dataclass
 class Step(base.KVConnectorMetadata):  # type: ignore[misc]
     commands: StepCommands
+
+
+@dataclass
+class Answer(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
+    ended: Ended
+
+    def aggregate(self, other: Answer) -> Answer:
+        return Answer(self.ended + other.ended)
 
 
 @dataclass
@@ -50,36 +64,45 @@ class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
     Every load is asynchronous, because vLLM caches the blocks of a synchronous one before a byte has arrived.
     """
 
+    supports_transfer_polling = True
+    supports_divergent_local_hybrid_hits = False
     _scheduler: SchedulerHalf
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         _log_as_vllm()
-        layout.check_parallelism(vllm_config.parallel_config)
+        check_instance(vllm_config)
         self._settings = Settings.read(vllm_config.kv_transfer_config)
-        self._block_tokens = [group.kv_cache_spec.block_size for group in kv_cache_config.kv_cache_groups]
+        self._reader = reader_for(vllm.__version__)
+        self._block_tokens = [self._reader.block_tokens(group) for group in kv_cache_config.kv_cache_groups]
         self._worker: WorkerHalf | None = None
         self._bad_blocks: set[int] = set()
 
     # In the scheduler.
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Ready]) -> None:
-        ready, engine_id = metadata[0, 0], self._kv_transfer_config.engine_id
-        spec = CacheSpec.from_dict(ready.spec)
-        salts = Salts(hashes_media=hashes_media(self._vllm_config))
-        if (core := calling(EngineCore)) is None:
-            log.warning("this scheduler has no EngineCore, so kvferry can't notice if the weights change")
-        self._scheduler = SchedulerHalf(
-            self._settings,
+        config, ready = self._vllm_config, metadata[0, 0]
+        spec, salts = CacheSpec.from_dict(ready.spec), Salts(hashes_media=hashes_media(config))
+        instance = Instance(
             spec,
             ready.address,
             ready.incarnation,
-            engine_id,
+            self._kv_transfer_config.engine_id,
             self._block_tokens,
-            cache=self._kv_cache_manager,
-            salts=salts,
-            watch=WeightWatch(core, spec.model, salts) if core else None,
+            ranks=len(metadata),
+            tp_size=config.parallel_config.tensor_parallel_size,
+            lookahead=config.num_prefill_lookahead_tokens,
         )
+        if (core := calling(EngineCore)) is None:
+            log.warning("this scheduler has no EngineCore, so kvferry can't notice if the weights change")
+        watch = WeightWatch(core, spec.model, salts) if core else None
+        self._scheduler = SchedulerHalf(
+            self._settings, instance, cache=self._kv_cache_manager, salts=salts, watch=watch
+        )
+        if core is not None:
+            _watch_aborts(core, self._scheduler)
+        # A load always brings the state, so it can go on from a hit in the attention layers alone.
+        self.supports_divergent_local_hybrid_hits = spec.kinds <= {"full", "opaque", "state"}
         log.info("kvferry listens at %s for %s, packed as %s", ready.address, spec.model, spec.encoding)
 
     def on_new_request(self, request: Any) -> None:
@@ -107,7 +130,12 @@ class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         return {source: num_external_tokens} if num_external_tokens else {}
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
-        return Step(self._scheduler.take_commands(scheduler_output.num_scheduled_tokens))
+        preempted = scheduler_output.preempted_req_ids or ()
+        return Step(self._scheduler.take_commands(scheduler_output.num_scheduled_tokens, preempted))
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        answer = connector_output.kv_connector_worker_meta
+        self._scheduler.reported(connector_output.finished_sending or (), answer.ended if answer else Ended())
 
     def has_pending_push_work(self) -> bool:
         return self._scheduler.has_commands()
@@ -129,16 +157,23 @@ class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         worker_rank = WorkerRank(
             rank, pp.world_size * tp.world_size, config.parallel_config.data_parallel_index, _gather
         )
-        worker = calling(WorkerBase)
-        heads = layout.heads_of_layers(models_of(worker) if worker else [])
-        platform = layout.Platform(current_platform.fp8_dtype(), heads)
-        parts = layout.read_layers(config, self._kv_cache_config, kv_caches, platform)
+        models, load_format = (
+            models_of(worker) if (worker := calling(WorkerBase)) else [],
+            config.load_config.load_format,
+        )
+        platform = layers.Platform(
+            current_platform.fp8_dtype(), layers.heads_of_layers(models), mamba_utils.is_conv_state_dim_first()
+        )
+        held = layers.read_layers(self._reader, config, self._kv_cache_config, kv_caches, platform)
         weights = self._settings.weights
         if weights is None and rank == 0:
-            weights = weights_of(config.model_config, config.load_config.load_format)
-        layers = [layer for held in _gather([part.layer for part in parts]) for layer in held]
-        spec = layout.whole_spec(_gather(weights)[0], numerics_of(config.model_config), layers)
-        pool = layout.wrap_layers(spec, parts, tp.rank_in_group, tp.world_size)
+            weights = weights_of(config.model_config, load_format)
+        drafts = _gather(draft_of(config.speculative_config, load_format) if len(models) > 1 else None)
+        every_layer = [layer for own in _gather([each.layer for each in held]) for layer in own]
+        spec = layers.whole_spec(_gather(weights)[0], numerics_of(config.model_config, drafts[-1]), every_layer)
+        if self._settings.store_path is not None:
+            check_store(config, spec)
+        pool = layers.wrap_layers(spec, held, tp.rank_in_group, tp.world_size)
         self._worker = WorkerHalf(self._settings, pool, worker_rank, self._block_tokens)
 
     def get_handshake_metadata(self) -> Ready:
@@ -156,7 +191,7 @@ class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         """No forward pass waits for a load."""
 
     def save_kv_layer(self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: Any, **kwargs: Any) -> None:
-        """Blocks are sent when their request has ended."""
+        """Blocks are sent after their step, with all of their layers."""
 
     def wait_for_save(self) -> None:
         """vLLM keeps the blocks of a send until it is reported."""
@@ -169,6 +204,9 @@ class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
     def get_block_ids_with_load_errors(self) -> set[int]:
         blocks, self._bad_blocks = self._bad_blocks, set()
         return blocks
+
+    def build_connector_worker_meta(self) -> Answer | None:
+        return Answer(ended) if (ended := self._half.take_ended()) else None
 
     def get_kv_connector_stats(self) -> Stats | None:
         samples = self._worker and self._worker.meter.take()
@@ -194,6 +232,27 @@ class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         cls, vllm_config: Any, metric_types: Any, labelnames: list[str], per_engine_labelvalues: dict[int, list[object]]
     ) -> PromMetrics:
         return PromMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
+
+def check_early(module_path: str) -> None:
+    """vLLM first asks for the connector's class as it checks its own configuration, before it loads a model."""
+    config = calling(VllmConfig)
+    if config is not None and config.kv_transfer_config.kv_connector_module_path == module_path:
+        Settings.read(config.kv_transfer_config)
+        check_instance(config)
+    if serving := sys.modules.get("vllm.entrypoints.generate.base.serving"):  # so this is the API server
+        watch_streams(serving.GenerateBaseServing)
+
+
+def _watch_aborts(core: Any, scheduler: SchedulerHalf) -> None:
+    """vLLM ignores the abort of a request that has ended. Its client has gone without the ticket."""
+    abort_requests = core.abort_requests
+
+    def abort(request_ids: list[str]) -> None:
+        abort_requests(request_ids)
+        scheduler.abandoned(request_ids)
+
+    core.abort_requests = abort
 
 
 def _log_as_vllm() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ SECRET_VARIABLE = "KVFERRY_SECRET"
 
 _ENGINE_KEYS = "transport", "kernels", "readback", "timeout_s", "lease_s", "max_repairs", "chunk_bytes", "insecure"
 _TEXT_KEYS = "host", "weights", "secret_file", "store_path"
-_KEYS = (*_TEXT_KEYS, "port", "store_max_bytes", "faults", *_ENGINE_KEYS)
+_KEYS = (*_TEXT_KEYS, "port", "stream", "store_max_bytes", "faults", *_ENGINE_KEYS)
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Settings:
     consumes: bool
     host: str
     port: int
+    stream: bool
     weights: str | None
     store_path: str | None
     store_max_bytes: int
@@ -40,11 +42,14 @@ class Settings:
         if "secret" in extra:
             raise ValueError(f"other users can read a command line: set {SECRET_VARIABLE} or secret_file, not secret")
         if unknown := sorted(set(extra) - set(_KEYS)):
-            raise ValueError(f"kv_connector_extra_config has unknown keys {unknown}; kvferry takes {sorted(_KEYS)}")
+            close = "".join(f" Did you mean {key!r}?" for key in difflib.get_close_matches(str(unknown[0]), _KEYS, 1))
+            raise ValueError(f"kv_connector_extra_config has unknown keys {unknown}.{close} It takes {sorted(_KEYS)}")
         for key in _TEXT_KEYS:
             if key in extra and not (isinstance(extra[key], str) and extra[key]):
                 raise ValueError(f"{key} must be a string that is not empty, not {extra[key]!r}")
         require_int("port", extra.get("port", 0), 0)
+        if not isinstance(extra.get("stream", False), bool):
+            raise ValueError(f"stream must be true or false, not {extra['stream']!r}")
         if "store_path" in extra or "store_max_bytes" in extra:
             _check_store(extra, transfer_config)
         engine = {key: extra[key] for key in _ENGINE_KEYS if key in extra}
@@ -57,6 +62,7 @@ class Settings:
             consumes=transfer_config.kv_role != "kv_producer",
             host=host,
             port=extra.get("port", 0),
+            stream=extra.get("stream", False),
             weights=extra.get("weights"),
             store_path=extra.get("store_path"),
             store_max_bytes=extra.get("store_max_bytes", 0),
@@ -78,12 +84,27 @@ class Settings:
 
     def open_store(self, spec: CacheSpec) -> DiskStore:
         assert self.store_path is not None
-        if spec.resume.slides:
-            raise ValueError(
-                "vLLM frees a sliding window's blocks before a request ends, which is when the store saves them: "
-                "pass --disable-hybrid-kv-cache-manager, or leave store_path out"
-            )
         return DiskStore(self.store_path, spec, max_bytes=self.store_max_bytes)
+
+
+def check_instance(config: Any) -> None:
+    """Raises ValueError for a `VllmConfig` under which no cache could be transferred."""
+    parallel, scheduler = config.parallel_config, str(config.scheduler_config.scheduler_cls)
+    if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
+        raise ValueError("kvferry does not support context parallelism: a rank must hold all tokens of its heads")
+    if parallel.distributed_executor_backend == "external_launcher":
+        raise ValueError("kvferry does not support the external launcher, which gives each rank its own scheduler")
+    if "PrefixLM" in scheduler or "Diffusion" in scheduler:
+        raise ValueError(f"kvferry does not support {scheduler}, under which a token's KV depends on later tokens")
+
+
+def check_store(config: Any, spec: CacheSpec) -> None:
+    """Raises ValueError if the store can't keep this cache under this `VllmConfig`."""
+    if spec.resume.one_position and not config.cache_config.enable_prefix_caching:
+        raise ValueError("the disk store needs --enable-prefix-caching, or vLLM keeps no recurrent state to save")
+    # Up to 0.34, vLLM takes a block for common to all requests if it has as many references, and a save holds one.
+    if not spec.resume.grows and not getattr(config.model_config, "disable_cascade_attn", True):
+        raise ValueError("the disk store can't save windows or recurrent state with cascade attention on")
 
 
 def _check_host(address: Tcp, *, guarded: bool) -> None:

@@ -11,23 +11,26 @@ import torch
 
 from kvferry.engine.api.blocking import BlockingEngine, BlockingHandle
 from kvferry.engine.api.group import RankGroup
-from kvferry.engine.extent import HOLE, Extent
+from kvferry.engine.extent import HOLE
 from kvferry.engine.hosts.vllm.commands import (
-    NULL_BLOCK,
     ChangeWeights,
     Command,
     Drop,
-    HandOver,
+    Ended,
     Load,
     QueueReceive,
     RequestBlocks,
+    SendCommand,
     StepCommands,
 )
+from kvferry.engine.hosts.vllm.layout.extents import Extents
 from kvferry.engine.hosts.vllm.metrics import Meter
-from kvferry.engine.hosts.vllm.passes import PassEvents
+from kvferry.engine.hosts.vllm.sends import Sends
 from kvferry.engine.hosts.vllm.settings import Settings
 from kvferry.engine.layout.pool import KVPool
 from kvferry.transport.address import Tcp, parse
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 log = logging.getLogger("kvferry")
 
@@ -54,6 +57,7 @@ class Progress:
 @dataclass
 class PendingLoad:
     extent: RequestBlocks
+    whole: bool
     handle: BlockingHandle | None = None  # None if it could not start
     outdated: bool = False  # the weights have changed since it began
 
@@ -66,14 +70,14 @@ class WorkerHalf:
         self._store = None if settings.store_path is None else settings.open_store(pool.spec)
         self.engine = _join(settings, pool, rank)
         self.meter = Meter(self.engine, leads=rank.number == 0)
-        self._passes = PassEvents(pool.device)
+        self._extents = Extents(pool, block_tokens)
+        self._sends = Sends(self.engine, self._extents, self._store)
         self._claims: dict[str, BlockingHandle] = {}
         self._loads: dict[str, PendingLoad] = {}
-        self._sends: dict[str, list[BlockingHandle]] = {}
 
     def before_forward(self, step: StepCommands) -> None:
         """Queueing a pass can take as long as running it, so the sends start first."""
-        self._passes.queued(step.passes)
+        self._sends.passes.queued(step.passes)
         early, step.early = step.early, []
         self.run(early)
 
@@ -86,30 +90,14 @@ class WorkerHalf:
         for command in commands:
             if isinstance(command, ChangeWeights):
                 self._change_weights(command.name)
-                continue
-            try:
-                match command:
-                    case QueueReceive(request, transfer_id, source, incarnation):
-                        self._claims[request] = self.engine.receive(
-                            transfer_id, None, source=source, incarnation=incarnation
-                        )
-                    case Load():
-                        self._load(command)
-                    case Drop(request):
-                        self._drop(request)
-                    case HandOver():
-                        self._hand_over(command)
-            except (ValueError, RuntimeError):  # raising would stop the server, and this request is still reported
-                log.exception("can't start a transfer for request %r", command.request)
-                self._drop(command.request)
+            elif isinstance(command, SendCommand):
+                self._sends.run(command)
+            else:
+                self._receive(command)
 
     def poll(self) -> Progress:
         """Called on every step, so it makes no call to the engine's thread."""
-        progress = Progress()
-        for request, handles in list(self._sends.items()):
-            if all(handle.done() for handle in handles):
-                del self._sends[request]
-                progress.handed_over.add(request)
+        progress = Progress(self._sends.poll())
         for request, load in list(self._loads.items()):
             if load.handle is None or load.handle.done():
                 del self._loads[request]
@@ -118,21 +106,44 @@ class WorkerHalf:
                     self._refuse(request, load, progress)
         return progress
 
+    def take_ended(self) -> Ended:
+        """What else the polls have found."""
+        ended, self._sends.ended = self._sends.ended, Ended()
+        return ended
+
     def _change_weights(self, name: str) -> None:
         self.engine.change_weights(name)
         self._claims.clear()
         for load in self._loads.values():
             load.outdated = True  # it may have been verified already
         if self._store is not None:  # with one rank, this is the scheduler's thread too
-            self._store = self._store.with_spec(self.engine.pool.spec)
+            self._store = self._sends.store = self._store.with_spec(self.engine.pool.spec)
+
+    def _receive(self, command: QueueReceive | Load | Drop) -> None:
+        try:
+            match command:
+                case QueueReceive(request, transfer_id, source, incarnation):
+                    self._claims[request] = self.engine.receive(
+                        transfer_id, None, source=source, incarnation=incarnation
+                    )
+                case Load():
+                    self._load(command)
+                case Drop(request, needless) if needless is not None and request in self._claims:
+                    self._claims[request].start(self._extents.of(needless))  # it lacks nothing, so no block is touched
+                    del self._claims[request]
+                case Drop(request):
+                    self._drop(request)
+        except (ValueError, RuntimeError):  # raising would stop the server, and this request is still reported
+            log.exception("can't start a transfer for request %r", command.request)
+            self._drop(command.request)
 
     def _load(self, load: Load) -> None:
-        pending = self._loads[load.request] = PendingLoad(load.extent)
+        pending = self._loads[load.request] = PendingLoad(load.extent, load.whole)
         if load.store_id is not None:
             if self._store is not None:
-                pending.handle = self.engine.receive(load.store_id, self._extent(load.extent), source=self._store)
+                pending.handle = self.engine.receive(load.store_id, self._extents.of(load.extent), source=self._store)
         elif load.request in self._claims:
-            self._claims[load.request].start(self._extent(load.extent))
+            self._claims[load.request].start(self._extents.of(load.extent))
             pending.handle = self._claims.pop(load.request)
 
     def _drop(self, request: str) -> None:
@@ -141,27 +152,19 @@ class WorkerHalf:
             if handle is not None:
                 handle.cancel()
 
-    def _hand_over(self, command: HandOver) -> None:
-        handles, written = self._sends.setdefault(command.request, []), self._passes.after(command.passes)
-        if command.offer is not None:
-            handles.append(self.engine.send(command.offer[0], self._extent(command.offer[1]), after=written))
-        if command.save is not None and self._store is not None:
-            save_id, extent = command.save
-            handles.append(self.engine.send(save_id, self._extent(extent), to=self._store, after=written))
-
     def _refuse(self, request: str, load: PendingLoad, progress: Progress) -> None:
         """Block ids let vLLM keep the verified prefix, but it takes them only for a model with one cache group."""
         extent, handle = load.extent, load.handle
         kept_tokens = extent.valid_tokens  # vLLM's own hit, whose blocks other requests share
-        if len(extent.blocks) > 1 or self.engine.pool.spec.resume.slides:
+        if len(extent.blocks) > 1 or not self.engine.pool.spec.resume.grows:
             progress.failed.add(request)
         else:
-            if handle is not None and not load.outdated:
+            if handle is not None and not (load.outdated or load.whole):
                 kept_tokens = max(kept_tokens, handle.result().verified_tokens)
             progress.bad_blocks.update(extent.blocks[0][kept_tokens // self._block_tokens[0] :])
         if handle is not None:
             tables = zip(extent.blocks, self._block_tokens, strict=True)
-            self._wipe(self._tables([table[kept_tokens // size :] for table, size in tables]))
+            self._wipe(self._extents.split([table[kept_tokens // size :] for table, size in tables]))
 
     def _wipe(self, tables: dict[str, list[int]]) -> None:
         """vLLM reuses blocks as they are. Attention weights their unwritten slots by 0, which can't hide a NaN."""
@@ -170,24 +173,7 @@ class WorkerHalf:
             blocks = torch.tensor([block for block in table if block != HOLE], dtype=torch.int64, device=pool.device)
             for buffer in pool.spec.buffers:
                 if buffer.group == group and buffer.name in pool.views:
-                    pool.views[buffer.name].view(torch.uint8).index_fill_(0, blocks, 0)
-
-    def _extent(self, extent: RequestBlocks) -> Extent:
-        tokens, blocks, salt, valid_tokens, whole_blocks = extent
-        return Extent(tokens, self._tables(blocks), salt=salt, valid_tokens=valid_tokens, whole_blocks=whole_blocks)
-
-    def _tables(self, blocks: Sequence[list[int]]) -> dict[str, list[int]]:
-        """A back end may split each of the scheduler's blocks into several of its own."""
-        pool, tables = self.engine.pool, {}
-        for group in pool.held_groups:
-            index = int(group.name)
-            parts = self._block_tokens[index] // (pool.block_rows[group.name] * group.row_tokens)
-            tables[group.name] = [
-                HOLE if block == NULL_BLOCK else block * parts + part
-                for block in blocks[index]
-                for part in range(parts)
-            ]
-        return tables
+                    pool.views[buffer.name].view(_INTEGERS[buffer.dtype.itemsize]).index_fill_(0, blocks, 0)
 
 
 def _join(settings: Settings, pool: KVPool, rank: WorkerRank) -> BlockingEngine:

@@ -26,12 +26,13 @@ class Checkpoint(NamedTuple):
     tensors: frozenset[str]
 
 
-def numerics_of(model_config: Any) -> str:
-    """The flags that make the same weights give other KV."""
+def numerics_of(model_config: Any, draft: str | None = None) -> str:
+    """The flags that make the same weights give other KV. `draft` names a model whose layers are cached too."""
     overrides = model_config.hf_overrides
     rope = getattr(model_config.hf_text_config, "rope_parameters", None)
     media = getattr(model_config.multimodal_config, "mm_processor_kwargs", None) or {}
     flags = {
+        "draft": draft,
         "dtype": model_config.dtype,
         "quantization": model_config.quantization,
         "quantization_config": model_config.quantization_config,
@@ -55,6 +56,14 @@ def weights_of(model_config: Any, load_format: str) -> str:
         f"can't tell which revision of the weights {model_config.model!r} holds: "
         'name it in kv_connector_extra_config, like "weights": "llama-3-8b@r1"'
     )
+
+
+def draft_of(speculative_config: Any, load_format: str) -> str:
+    model_config = speculative_config.draft_model_config
+    try:
+        return f"{speculative_config.method} {weights_of(model_config, load_format)}"
+    except ValueError:  # wrong draft weights can lower the rate of acceptance, but change no answer
+        return f"{speculative_config.method} {model_config.model}"
 
 
 def checkpoint_of(model_config: Any, load_format: str) -> Checkpoint:

@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from vllm_host.vllm_servers import Rig
+from vllm_serve.vllm_servers import Rig
 
 TIMEOUT_S = 1200
 

@@ -5,10 +5,11 @@ import logging
 import sys
 from itertools import islice
 
-import seeds
+from host_simulation import seeds
+from host_simulation.toy_model import WrongRow
 from seam import vllm_bugs
-from toy_model import WrongRow
-from vllm_simulation import SCRIPT, NotReused, player
+from vllm_expectations import NotReused
+from vllm_simulation import SCRIPT, player
 
 PLANTS = {name: (WrongRow, plant) for name, plant in vllm_bugs.WRONG_ROWS.items()}
 PLANTS |= {name: (NotReused, plant) for name, plant in vllm_bugs.NO_REUSE.items()}

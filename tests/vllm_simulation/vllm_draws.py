@@ -1,8 +1,9 @@
-"""What a seed chooses: a model, the settings of its instances, and prompts."""
+"""What a seed chooses for its model: the settings of the instances, and prompts."""
 
-import torch
-from vllm_instance import STOP_TOKEN, Layer, Model, Setup
-from vllm_workers import MAX_TOKENS, Script
+from caches.layers import HAS_LAYER_CONFIGS
+from caches.models import MAX_TOKENS, Setup
+from vllm_instance import STOP_TOKEN
+from vllm_runner import GUESS, Script
 
 from kvferry.transport.faults import KINDS
 
@@ -12,76 +13,72 @@ BLOCK_TOKENS = 4, 8, 12, 16, 32
 IMAGES = "cat", "dog", "owl", "fox"
 
 
-def draw_model(rng):
-    backend = rng.choice(["FLASH_ATTN", "FLASH_ATTN", "FLASH_ATTN", "TRITON_ATTN", "TRITON_MLA", "CPU_ATTN"])
-    windows = [None, None]
-    if backend != "TRITON_MLA" and rng.random() < 0.65:
-        one, other = (rng.choice([rng.randint(2, 70), 16 * rng.randint(1, 3) + rng.randint(-1, 1)]) for _ in range(2))
-        shapes = (
-            [one, one],
-            [one, None],
-            [None, one, one],
-            [one, other, None],
-            [one, None, one, None],
-            [MAX_TOKENS, None],
-        )
-        windows = rng.choice(shapes)
-    hybrid = backend != "CPU_ATTN" and rng.random() < 0.85
-    if backend == "CPU_ATTN" and all(windows):  # vLLM would keep such a window's cache group, which is refused
-        windows = [*windows, None]
-    if not hybrid:  # one group has one window
-        windows = [window and max(filter(None, windows)) for window in windows]
-    # With unequal pages, vLLM gives its groups unequal block sizes.
-    window_width = rng.choice([4, 4, 4, 8]) if hybrid else 4
-    window_dtype = rng.choice([torch.float32, torch.float32, torch.float16]) if hybrid else torch.float32
-    layers = tuple(Layer(it, window_width, window_dtype) if it else Layer(it, 4, torch.float32) for it in windows)
-    return Model(backend, layers, 1 if backend == "TRITON_MLA" else rng.choice([1, 2, 2, 4]), hybrid)
+def draw_setups(rng, model, store_path, *, hasty, calm):
+    """For a prefill and a decode instance.
 
-
-def has_several_dtypes(model):
-    return len({layer.dtype for layer in model.layers}) > 1
-
-
-def has_window_group(model):
-    windows = [layer.window for layer in model.layers]
-    return (model.hybrid or all(windows)) and any(window and window < MAX_TOKENS for window in windows)
-
-
-def draw_setups(rng, model, store_path, hasty):
-    """For a prefill and a decode instance. With `hasty`, leases and timeouts end within the seed."""
-    block_tokens, stores = rng.choice(BLOCK_TOKENS), not has_window_group(model) and rng.random() < 0.7
-    hashes_media, wait_s = rng.random() < 0.75, 0.05 if hasty else 600
+    With `hasty`, leases and timeouts end within the seed. With `calm`, there are no faults and the store has room.
+    """
+    stores, hashes_media, wait_s = rng.random() < 0.7, rng.random() < 0.75, 0.05 if hasty else 600
     shared = {"timeout_s": wait_s, "lease_s": wait_s, "transport": rng.choice(["auto", "tcp"])}
     shared |= {"weights": "toy@1"} if rng.random() < 0.2 else {}
-    store = {"store_path": str(store_path), "store_max_bytes": 1 << 30 if rng.random() < 0.85 else 1 << 16}
-    for role in "kv_producer", "kv_consumer":
+    store = {"store_path": str(store_path), "store_max_bytes": 1 << 30 if calm or rng.random() < 0.85 else 1 << 18}
+    hits_inside_blocks = model.has_state and model.lookahead < 2  # with more, vLLM's own scheduler stalls
+    for role, (block_tokens, block_parts) in zip(("kv_producer", "kv_consumer"), _draw_blocks(rng, model), strict=True):
         options = shared | {"max_repairs": rng.choice([0, 0, 2]), "chunk_bytes": rng.choice([None, 2048])}
-        if stores and rng.random() < 0.75:
+        options |= {"stream": True} if role == "kv_producer" and rng.random() < 0.35 else {}
+        caching = hashes_media and rng.random() < 0.85
+        if stores and (caching or not model.has_state) and rng.random() < 0.75:
             role, options = "kv_both", options | store
-        if role != "kv_producer" and rng.random() < 0.35:
+        if role != "kv_producer" and not calm and rng.random() < 0.45:
             chances = dict.fromkeys(rng.sample(KINDS, 2), rng.choice([0.05, 0.3]))
             plan = {"chances": chances, "seed": rng.randrange(1000), "delay_s": 0.005, "limit": rng.randint(1, 8)}
             options |= {"faults": plan}
-        by_token = model.backend != "CPU_ATTN"
-        tp, pp = rng.choices([(1, 1), (2, 1), (1, 2), (2, 2)], [30, 5, 2, 1])[0]
-        caching = hashes_media and rng.random() < 0.85
+        tp, pp = rng.choices([(1, 1), (2, 1), (1, 2), (2, 2)], [30, 20 if model.has_state else 8, 2, 1])[0]
+        pp = 1 if model.lookahead else pp
+        media_cache = rng.choice(["lru", "lru", "shm"]) if rng.random() < (0.9 if hashes_media else 0.1) else None
+        # Before 0.35, vLLM copies the block of such a hit even if another request fills it in the same step.
+        match_unit = 4 if hits_inside_blocks and caching and rng.random() < 0.3 else None
         yield Setup(
             role=role,
             policy="recompute" if role == "kv_both" else rng.choice(["recompute", "recompute", "fail"]),
             options=options,
             tp=tp,
             pp=pp,
-            block_tokens=rng.choice(BLOCK_TOKENS) if by_token and rng.random() < 0.5 else block_tokens,
-            block_parts=rng.choice([1, 1, 1, 2]) if by_token else 1,
-            layout=rng.choice(["LBNHC", "LBHNC"]) if by_token else "LBHNC",
+            block_tokens=block_tokens,
+            block_parts=block_parts,
+            layout=_draw_layout(rng, model, block_parts),
             pool_requests=rng.choice([1, 1, 1, 2, 8]),
-            batch_tokens=rng.choice([19, 48, MAX_TOKENS, MAX_TOKENS]),
-            batch_requests=rng.choice([2, 8]),
+            batch_tokens=rng.choice([19, 48, 19 if "stream" in options else MAX_TOKENS, MAX_TOKENS]),
+            batch_requests=min(rng.choice([2, 8]), 1 if match_unit and not HAS_LAYER_CONFIGS else 8),
             asynchronous=pp == 1 and rng.random() < 0.5,
             prefix_caching=caching,
             retention=rng.choice([0, 0, None]),
-            media_cache=rng.choice(["lru", "lru", "shm"]) if rng.random() < (0.9 if hashes_media else 0.1) else None,
+            match_unit=match_unit,
+            draft_tokens=rng.choice([1, 2]) if model.lookahead == 1 else model.lookahead,
+            polls=pp == 1 and rng.random() < 0.5,
+            media_cache=("lru" if hashes_media else None) if calm else media_cache,
         )
+
+
+def _draw_blocks(rng, model):
+    """For each instance, the tokens of a block and its parts. Pages that move whole must be alike in both kernels."""
+    sizes = [size for size in BLOCK_TOKENS if all(it.tokens % size == 0 for it in model.caches if it.kind == "chunk")]
+    if model.family == "DeepSeek V4":
+        return [(32, 1)] * 2
+    first = rng.choice(sizes := [size for size in sizes if size > 4 or not model.has_state])
+    if model.family == "NVFP4 on FlashInfer":
+        return [(first * parts, parts) for parts in rng.choices([1, 1, 2], k=2)]
+    if model.moves_whole_pages:
+        return [(first, 1)] * 2
+    return [(rng.choice(sizes) if rng.random() < 0.5 else first, rng.choice([1, 1, 1, 2])) for _ in range(2)]
+
+
+def _draw_layout(rng, model, block_parts):
+    if model.family == "DeepSeek V4":
+        return "BLHNC"
+    layouts = ["LBHNC"] if model.moves_whole_pages else ["LBHNC", "LBNHC"]
+    packs = block_parts == 1 and model.family in ("DeepSeek V3.2", "MiniMax-M3", "NVFP4 on FlashInfer")
+    return rng.choice([*layouts, "BLHNC"] if packs else layouts)
 
 
 class Scripts:
@@ -90,7 +87,7 @@ class Scripts:
     def __init__(self, rng, model, setups):
         self._rng, self._earlier = rng, []
         self._blocks = [setup.block_tokens for setup in setups]
-        self._windows = [0] + [layer.window for layer in model.layers if layer.window]
+        self._windows = [0] + [cache.tokens for cache in model.caches if cache.kind in ("window", "chunk")]
         self._media_chance = rng.choice([0, 0.4, 0.9]) if all(setup.hashes_media for setup in setups) else 0.9
 
     def fresh(self, length, *, plain=False):
@@ -118,6 +115,16 @@ class Scripts:
 
     def with_other_media(self, script):
         return script._replace(media=tuple((at, length, self._rng.choice(IMAGES)) for at, length, _ in script.media))
+
+    def as_list(self, script, count, *, fresh=False):
+        """A list of prompts that starts with this one. They share a salt and an adapter, and can't have media."""
+        more = (self.fresh(self.length(), plain=True) if fresh else self.draw() for _ in range(count - 1))
+        return [script, *(it._replace(salt=script.salt, adapter=script.adapter, media=()) for it in more)]
+
+    def sampled_again(self, script):
+        """Each instance samples for itself, so the output may differ."""
+        output = self._tokens(len(script.tokens) - script.prompt_tokens)
+        return script._replace(tokens=script.tokens[: script.prompt_tokens] + output)
 
     def next_turn(self, script):
         """The same prompt again, or one that goes on through its output."""
@@ -150,4 +157,4 @@ class Scripts:
         return script._replace(media=tuple(media))
 
     def _tokens(self, count):
-        return [self._rng.randrange(STOP_TOKEN + 1, 32000) for _ in range(count)]
+        return [self._rng.randrange(GUESS + 1, 32000) for _ in range(count)]
