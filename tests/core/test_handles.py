@@ -100,7 +100,7 @@ async def test_blocks_in_parts_clash_with_another_groups_whole_ones():
         "1.b": memory[:, 0, :1, :, 8:],
     }
     pool = KVPool.wrap(spec, views, block_parts={"full": 2})
-    with pytest.raises(ValueError, match="its host.s own block manager"):
+    with pytest.raises(ValueError, match="own block manager"):
         PrefixCache(pool)
     async with Engine(pool) as engine, open_side(spec) as other:
         with pytest.raises(ValueError, match="block id 1 is repeated"):

@@ -1,4 +1,4 @@
-"""Faults that the simulation at vLLM's level must catch, and its one other patch. It needs vLLM."""
+"""Faults that the simulation at vLLM's level must catch, and its other patches. It needs vLLM."""
 
 from contextlib import contextmanager
 from unittest.mock import patch
@@ -25,6 +25,11 @@ def patient_lookups(seconds):
 _keys, _salts = keys.Keys.__init__, keys.Keys.salts
 
 
+def soon_starved():
+    """A context in which an instance whose cache is full does not wait long to see that."""
+    return patch.object(scheduler, "_STARVED_S", 0.05)
+
+
 def _nothing(*_):
     return None
 
@@ -48,9 +53,7 @@ WRONG_ROWS = {
     "KV from before a change of weights is cached after it": patch.object(scheduler, "set_cache_salt", _nothing),
     "KV from before a change of weights is sent after it": patch.object(keys.Keys, "salts", _salts_of_any_weights),
     "media are named by vLLM's counter": patch.object(salts, "_digest_media", lambda feature: feature.identifier),
-    "draft rows are named without the tokens that they read": patch.object(
-        keys.Keys, "__init__", _keys_without_lookahead
-    ),
+    "draft rows are named without the tokens after them": patch.object(keys.Keys, "__init__", _keys_without_lookahead),
     "an indexer's scales are taken to lie in its rows": patch.object(
         packings, "_scales_last", lambda pages, fields: packings.by_token(pages, fields=fields)
     ),

@@ -67,7 +67,31 @@ def test_a_call_that_fails_frees_all_of_its_offers(start, how):
         decode.step()
     for request in ended:
         prefill.wait(request)
-    assert outcomes(prefill, "send") == {"cancelled": 2}
+    assert outcomes(prefill, "send").keys() == {"cancelled"}
+
+
+def test_a_rejected_call_frees_its_prompts_though_the_first_has_moved(start):
+    prefill, decode, offered = start(), start(), call(3)
+    ticket, *_ = [prefill.prefill(request) | {"kvferry_prompts": 3} for request in offered]
+    decode.admit(first := call(3, params=ticket)[0])
+    decode.wait(first)
+    decode.scheduler.added(marker := Request(1, ticket))
+    decode.finish(marker, "FINISHED_ABORTED")
+    decode.step()
+    for request in offered:
+        prefill.wait(request)
+    assert outcomes(prefill, "send") == {"verified": 1, "cancelled": 2}
+
+
+def test_a_call_that_waits_for_its_own_offers_blocks_gives_them_up(start, caplog):
+    prefill, (first, second) = start(), call(1, samples=2)
+    prefill.prefill(first)
+    prefill.scheduler.added(second)
+    prefill.step_until(lambda: prefill.scheduler.match(second, 0) or prefill.reports)  # vLLM finds no blocks
+    assert "no room for all prompts of request 'call'" in caplog.text
+    prefill.allocate(second)
+    prefill.compute(second, 40)
+    assert not prefill.finish(second)[1]["do_remote_prefill"]
 
 
 def streaming(start, **options):

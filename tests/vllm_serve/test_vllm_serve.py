@@ -1,36 +1,17 @@
 """The connector inside real `vllm serve` processes. Every answer is compared with that of a plain instance."""
 
-import shutil
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from pathlib import Path
 
 import pytest
-from support import free_port
-from vllm_servers import (
-    BLOCK_BYTES,
-    BLOCK_TOKENS,
-    START_S,
-    Rig,
-    Server,
-    blocks,
-    completion,
-    prompt,
-    random_llama,
-    until,
-)
+from vllm_serve.vllm_models import random_model
+from vllm_serve.vllm_servers import BLOCK_BYTES, BLOCK_TOKENS, START_S, blocks, completion, prompt, route, until
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(3 * START_S)]
 
 FAULTS = {"chances": dict.fromkeys(["flip_bit", "misroute", "skip", "stale"], 0.12), "seed": 1}
 CHUNK_BYTES = BLOCK_BYTES // 2
-
-
-@pytest.fixture(scope="module")
-def rig(tmp_path_factory):
-    return Rig(tmp_path_factory.mktemp("vllm"))
 
 
 @pytest.fixture(scope="module")
@@ -49,12 +30,6 @@ def plain(shared):
 @pytest.fixture(scope="module")
 def prefill(shared):
     return shared[1]
-
-
-@pytest.fixture
-def stack():
-    with ExitStack() as stack:
-        yield stack
 
 
 def check_transfer(plain, prefill, decode, tokens, cached_tokens=0):
@@ -94,7 +69,7 @@ def check_sixteen_with_aborts(plain, prefill, decode, seed):
     decode.drain()
     prefill.drain()
     assert decode.moved("receive") - received >= 12 * BLOCK_BYTES
-    assert prefill.ended("send", "expired") - expired <= 3  # only if vLLM dropped a request before its scheduler saw it
+    assert prefill.ended("send", "expired") == expired
     assert decode.ended("receive", "content") == decode.ended("receive", "coverage") == 0
 
 
@@ -135,11 +110,47 @@ class TestOneToOne:
         decode.drain()
         assert decode.moved("receive") - before == 4 * BLOCK_BYTES
 
+    def test_samples_lists_and_aborts_leave_no_offer_and_no_warning(self, plain, prefill, decode):
+        warnings, verified = prefill.warnings() + decode.warnings(), decode.ended("receive")
+        sampled, expired = {"temperature": 1, "top_k": 1}, prefill.ended("send", "expired")
+
+        def ask(n):
+            prompts, samples = [prompt(40 + n, seed=5000 + 3 * n + k) for k in range(1 + n % 3)], 1 + n % 2 * 2
+            return prompts, {"n": samples, **sampled, **prefill.prefill(prompts, n=samples, **sampled)}
+
+        def answer(n):
+            prompts, fields = ask(n)
+            expected = [it for tokens in prompts for it in [plain.answer(tokens)] * fields["n"]]
+            assert all(it.matches(right) for it, right in zip(decode.answers(prompts, **fields), expected, strict=True))
+            return len(prompts)
+
+        def leave(n):
+            """While prefill runs, or at once on decode, or a little later."""
+            if n % 4:
+                prompts, fields = ask(n)
+                server, body = decode, completion(prompts, max_tokens=200, stream=n % 4 > 1, **fields)
+            else:
+                prompts, asked = [prompt(500, seed=6000 + n + k) for k in range(3)], {"do_remote_decode": True}
+                server, body = prefill, completion(prompts, max_tokens=1, kv_transfer_params=asked)
+            with closing(server.open("POST", "/v1/completions", body)):
+                time.sleep(0.02 * (n % 3))
+
+        with ThreadPoolExecutor(6) as threads:
+            assert sum(threads.map(answer, range(6))) == 12
+            decode.drain()
+            assert decode.ended("receive") == verified + 12
+            list(threads.map(lambda n: (leave if n % 5 else answer)(n), range(6, 26)))
+        decode.drain()
+        prefill.drain()
+        assert prefill.ended("send", "expired") == expired
+        assert prefill.warnings() + decode.warnings() == warnings
+
     def test_another_cache_salt_is_refused(self, plain, prefill, decode):
         tokens = prompt(100, seed=4)
         body = completion(tokens, cache_salt="b", **prefill.prefill(tokens, cache_salt="a"))
         assert decode.call("POST", "/v1/completions", body)[0] == 500
         until(lambda: decode.ended("receive", "prompt_mismatch") == 1)
+        assert "prompt_mismatch" in decode.warnings()[-1]
         ticket = prefill.prefill(tokens, cache_salt="b")
         assert decode.answer(tokens, cache_salt="b", **ticket).matches(plain.answer(tokens))
 
@@ -274,7 +285,7 @@ def test_a_restarted_instance_hits_the_disk_store(rig, stack, plain, tmp_path):
 
 
 def test_weights_that_change_in_place(rig, stack, plain, tmp_path):
-    new = random_llama(tmp_path / "new", seed=1)
+    new = random_model(tmp_path / "new", seed=1)
     store = {"store_path": str(tmp_path / "store"), "store_max_bytes": 1 << 30}
     prefill = rig.serve(stack, "reloaded", "kv_both", **store)
     decode = rig.serve(stack, "reloaded-later", "kv_consumer", "--tensor-parallel-size", 2)
@@ -317,29 +328,50 @@ def test_weights_that_change_in_place(rig, stack, plain, tmp_path):
     assert loads_for(old_answer) == 1
 
 
+def test_a_typo_stops_the_start_before_the_model_loads(rig, stack):
+    server = rig.serve(stack, "typo", "kv_both", lease=5)
+    assert server.process.wait(START_S) != 0
+    log = server.log.read_text()
+    assert "Did you mean 'lease_s'?" in "".join(log.splitlines()[-5:])
+    assert "EngineCore" not in log
+
+
 def test_vllm_router_drives_a_real_model(rig, stack):
-    """The quick start of docs/vllm.md."""
+    """The quick start of docs/vllm.md, and then with streaming and faults."""
     from huggingface_hub import snapshot_download
 
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     snapshot_download(model, ignore_patterns=["onnx/*", "runs/*", "*.bin"])
-    options = {"model": model, "transfer": {"kv_load_failure_policy": "fail"}}
-    servers = [rig.serve(stack, f"routed-{role}", role, **options) for role in ("kv_producer", "kv_consumer")]
-    prefill, decode = (server.ready() for server in servers)
-    program = shutil.which("vllm-router") or Path(sys.executable).with_name("vllm-router")
-    command = [program, "--vllm-pd-disaggregation", "--host", "127.0.0.1", "--port", port := free_port()]
-    command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port(), "--disable-retries"]
-    command += ["--prefill", f"http://127.0.0.1:{prefill.port}", "--decode", f"http://127.0.0.1:{decode.port}"]
-    router = Server(command, port, rig.folder / "router.log")
-    stack.callback(router.stop)
+    strict = {"model": model, "transfer": {"kv_load_failure_policy": "fail"}}
+    servers = (
+        rig.serve(stack, "routed-plain", model=model),
+        rig.serve(stack, "routed-prefill", "kv_producer", **strict),
+        rig.serve(stack, "routed-decode", "kv_consumer", **strict),
+        rig.serve(stack, "routed-stream", "kv_producer", stream=True, chunk_bytes=1 << 20, **strict),
+        rig.serve(stack, "routed-faulty", "kv_consumer", faults=FAULTS, model=model),
+    )
+    plain, prefill, decode, streaming, faulty = (server.ready() for server in servers)
 
-    question = [{"role": "user", "content": "What is the capital of France?"}]
-    body = {"model": "model", "messages": question, "temperature": 0, "max_tokens": 12}
-    routed = router.ready().post("/v1/chat/completions", body)["choices"][0]["message"]["content"]
-    alone = prefill.post("/v1/chat/completions", body | {"cache_salt": "alone"})["choices"][0]["message"]["content"]
-    assert routed == alone
-    assert "Paris" in routed
-    prefill.drain()
-    decode.drain()
+    def ask(router, prefill, decode, words):
+        text = f"{'Some words. ' * words}What is the capital of France?"
+        body = {"model": "model", "messages": [{"role": "user", "content": text}], "temperature": 0, "max_tokens": 12}
+        routed, alone = (it.post("/v1/chat/completions", body)["choices"][0]["message"] for it in (router, plain))
+        assert routed["content"] == alone["content"]
+        prefill.drain()
+        decode.drain()
+        return routed["content"]
+
+    assert "Paris" in ask(route(rig, stack, prefill, decode), prefill, decode, 0)
     assert decode.ended("receive") == 1
     assert prefill.moved("send") == decode.moved("receive") > 0
+
+    router = route(rig, stack, streaming, decode)
+    for words in 20, 60, 140:  # the router learns from the first ticket that it may call both at once
+        ask(router, streaming, decode, words)
+    assert decode.ended("receive") == 4
+    assert "concurrent" in router.log.read_text()
+
+    router = route(rig, stack, streaming, faulty)
+    for words in 20, 60, 140:
+        ask(router, streaming, faulty, words)
+    assert faulty.metric("kvferry_repairs_total") > 0

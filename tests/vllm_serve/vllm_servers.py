@@ -1,11 +1,15 @@
 """Real `vllm serve` processes on loopback, driven over HTTP as a router drives them."""
 
+import functools
 import http.client
 import json
 import os
 import random
+import re
+import shutil
 import signal
 import subprocess
+import sys
 import time
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -13,8 +17,8 @@ from typing import NamedTuple
 
 import msgpack
 import pytest
-import torch
 from support import free_port
+from vllm_serve.vllm_models import random_model
 
 import kvferry.engine
 
@@ -67,6 +71,7 @@ def until(condition, timeout_s=WAIT_S):
 class Answer(NamedTuple):
     tokens: list[int]
     logprobs: list[float]
+    best: list[dict[str, float]]
 
     def matches(self, other):
         """Log-probabilities show damage that is too small to change a token."""
@@ -121,7 +126,9 @@ class Server:
 
     def answers(self, tokens, **fields):
         choices = self.post("/v1/completions", completion(tokens, **fields))["choices"]
-        return [Answer(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in choices]
+        return [
+            Answer(it["token_ids"], it["logprobs"]["token_logprobs"], it["logprobs"]["top_logprobs"]) for it in choices
+        ]
 
     def answer(self, tokens, **fields):
         return self.answers(tokens, **fields)[0]
@@ -147,6 +154,11 @@ class Server:
 
     def ended(self, direction, outcome="verified"):
         return self.metric("kvferry_transfers_total", direction=direction, outcome=outcome)
+
+    def warnings(self):
+        """The connector's, so far."""
+        files = "|".join(path.name for path in Path(kvferry.engine.__file__).parent.rglob("*.py"))
+        return re.findall(rf"(?m)^.*(?:WARNING|ERROR) .{{14}} \[(?:{files}):\d+\].*$", self.log.read_text())
 
     def drain(self):
         """Wait until no request is left and every block is free."""
@@ -180,9 +192,14 @@ class Rig:
             name: str(folder / name) for name in ("NUMBA_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT")
         }
         self.environment = inherited | ENVIRONMENT | caches | {"PYTHONPATH": f"{imports}:{Path(__file__).parents[1]}"}
-        self.model = random_llama(folder / "model")
+        self.model = random_model(folder / "model")
 
-    def serve(self, stack: ExitStack, name, role=None, *flags, model=None, transfer=(), **extra):
+    @functools.cached_property
+    def release(self):
+        code = "from importlib.metadata import version; print(version('vllm'))"
+        return tuple(map(int, subprocess.check_output([self.python, "-c", code], text=True).split(".")[:2]))
+
+    def serve(self, stack: ExitStack, name, role=None, *flags, model=None, transfer=(), environment=(), **extra):
         """Returns at once, so that servers start side by side. Without a role there is no connector."""
         port = free_port()
         command = [self.python, "-m", "vllm.entrypoints.cli.main", "serve", model or self.model, "--port", port]
@@ -201,16 +218,17 @@ class Rig:
                 "kv_connector_extra_config": {"timeout_s": 2 * WAIT_S, **extra},
             }
             command += ["--kv-transfer-config", json.dumps(config | dict(transfer))]
-        server = Server(command, port, self.folder / f"{name}.log", self.environment)
+        server = Server(command, port, self.folder / f"{name}.log", self.environment | dict(environment))
         stack.callback(server.stop)
         return server
 
 
-def random_llama(folder, seed=0):
-    """Four KV heads divide among two ranks, and large weights make each answer depend on the whole prompt."""
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    sizes = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 4}
-    torch.manual_seed(seed)
-    LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=4, initializer_range=0.1)).save_pretrained(folder)
-    return folder
+def route(rig, stack, prefill, decode):
+    """A vllm-router in front of two instances."""
+    program = shutil.which("vllm-router") or Path(sys.executable).with_name("vllm-router")
+    command = [program, "--vllm-pd-disaggregation", "--host", "127.0.0.1", "--port", port := free_port()]
+    command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port(), "--disable-retries"]
+    command += ["--prefill", f"http://127.0.0.1:{prefill.port}", "--decode", f"http://127.0.0.1:{decode.port}"]
+    router = Server(command, port, rig.folder / f"router-{port}.log")
+    stack.callback(router.stop)
+    return router.ready()

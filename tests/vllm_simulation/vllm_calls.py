@@ -28,6 +28,8 @@ class Call:
 
     def __init__(self, world, side, body, params=None, max_tokens=None, wait_steps=0):
         self._world, self._params, rng = world, params, world.rng
+        if self._loads and len(body.prompts) > 1:  # as the connector's part in the API server does
+            self._params = params | {"kvferry_prompts": len(body.prompts)}
         self.instance, self.body = world.instances[side], body
         self._max_tokens = max_tokens or rng.choice([1, 2, 5, MAX_OUTPUT_TOKENS])
         self._marker_name, self._always_marks = f"{rng.getrandbits(128):032x}", rng.random() < 0.5
@@ -107,7 +109,7 @@ class Call:
         self._world.trace(f"{instance.name} ends {name}: {output.finish_reason!r}, from {instance.resumed_at(name)}")
         if output.finish_reason == FinishReason.ERROR:
             assert instance.setup.policy == "fail" and self._loads, f"{name} fails, and should be computed again"
-            assert self._world.disturbed or self._world.streams_may_fail(), f"{name} fails for no reason"
+            assert self._world.disturbed or self._world.offers_may_fail(), f"{name} fails for no reason"
             self._world.counts["requests failed by policy"] += 1
 
     @property

@@ -22,10 +22,13 @@ def draw_setups(rng, model, store_path, *, hasty, calm):
     shared = {"timeout_s": wait_s, "lease_s": wait_s, "transport": rng.choice(["auto", "tcp"])}
     shared |= {"weights": "toy@1"} if rng.random() < 0.2 else {}
     store = {"store_path": str(store_path), "store_max_bytes": 1 << 30 if calm or rng.random() < 0.85 else 1 << 18}
-    hits_inside_blocks = model.has_state and model.lookahead < 2  # with more, vLLM's own scheduler stalls
+    stalls = model.has_state and model.lookahead > 1  # vLLM's own scheduler does, if a step ends near a prompt's end
+    streams, shm = rng.random() < 0.35, rng.random() < 1 / 3
     for role, (block_tokens, block_parts) in zip(("kv_producer", "kv_consumer"), _draw_blocks(rng, model), strict=True):
         options = shared | {"max_repairs": rng.choice([0, 0, 2]), "chunk_bytes": rng.choice([None, 2048])}
-        options |= {"stream": True} if role == "kv_producer" and rng.random() < 0.35 else {}
+        options |= {"stream": True} if role == "kv_producer" and streams else {}
+        # Streams take decode's blocks before prefill's. If both run out, only a timeout parts them.
+        pool_requests = 12 if streams and role == "kv_consumer" and not hasty else rng.choice([1, 1, 2, 4, 8])
         caching = hashes_media and rng.random() < 0.85
         if stores and (caching or not model.has_state) and rng.random() < 0.75:
             role, options = "kv_both", options | store
@@ -36,8 +39,11 @@ def draw_setups(rng, model, store_path, *, hasty, calm):
         tp, pp = rng.choices([(1, 1), (2, 1), (1, 2), (2, 2)], [30, 20 if model.has_state else 8, 2, 1])[0]
         pp = 1 if model.lookahead else pp
         media_cache = rng.choice(["lru", "lru", "shm"]) if rng.random() < (0.9 if hashes_media else 0.1) else None
+        if streams:  # with no ticket to say how it names media, both instances must see the same of them
+            media_cache = ("shm" if shm else "lru") if hashes_media else None
         # Before 0.35, vLLM copies the block of such a hit even if another request fills it in the same step.
-        match_unit = 4 if hits_inside_blocks and caching and rng.random() < 0.3 else None
+        match_unit = 4 if model.has_state and not stalls and caching and rng.random() < 0.3 else None
+        batch_tokens = rng.choice([19, 48, 19 if "stream" in options else MAX_TOKENS, MAX_TOKENS])
         yield Setup(
             role=role,
             policy="recompute" if role == "kv_both" else rng.choice(["recompute", "recompute", "fail"]),
@@ -47,8 +53,8 @@ def draw_setups(rng, model, store_path, *, hasty, calm):
             block_tokens=block_tokens,
             block_parts=block_parts,
             layout=_draw_layout(rng, model, block_parts),
-            pool_requests=rng.choice([1, 1, 1, 2, 8]),
-            batch_tokens=rng.choice([19, 48, 19 if "stream" in options else MAX_TOKENS, MAX_TOKENS]),
+            pool_requests=pool_requests,
+            batch_tokens=9 * MAX_TOKENS if stalls and caching else batch_tokens,
             batch_requests=min(rng.choice([2, 8]), 1 if match_unit and not HAS_LAYER_CONFIGS else 8),
             asynchronous=pp == 1 and rng.random() < 0.5,
             prefix_caching=caching,

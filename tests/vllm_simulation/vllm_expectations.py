@@ -52,9 +52,9 @@ class Expectations:
         rng, scripts, before = self.rng, self.world.scripts, self.counts.copy()
         script = self.reusable_script(max(self.model.held_back + 1, scripts.length()))
         prompts = scripts.as_list(script, 1 if script.media else rng.choice([1, 1, 2, 3]), fresh=True)
-        body = self.clients.body(
-            [it for it in prompts if it.prompt_tokens > self.model.held_back], rng.choice([1, 1, 3])
-        )
+        prompts, samples = [it for it in prompts if it.prompt_tokens > self.model.held_back], rng.choice([1, 1, 3])
+        room = self.world.setups["prefill"].pool_requests  # for all prompts at once, and one further sample
+        body = self.clients.body(prompts[:room], samples if len(prompts) < room else 1)
         params = yield from self.clients.prefill(body, pushes=rng.random() < 0.5)
         yield from self.clients.drive(call := self.clients.decode(body, params))
         yield from self.expect_moved("transfers", call, before)
@@ -91,7 +91,9 @@ class Expectations:
             return
         for index, script in enumerate(call.body.prompts):
             names = [child.name for child in call.sent if child.prompt == index]
-            self.expect(what, call.instance, names, script.prompt_tokens - self.model.held_back, script)
+            tokens, unit = script.prompt_tokens - self.model.held_back, call.instance.core.scheduler.block_size
+            if not (self.model.has_state and any(end % unit == 0 for end in range(tokens + 1, script.prompt_tokens))):
+                self.expect(what, call.instance, names, tokens, script)  # or vLLM could not go on from there
         moved = self.counts["transfers receive verified"] - before["transfers receive verified"]
         assert moved <= len(call.body.prompts), f"{len(call.body.prompts)} prompts move {moved} times"
         prefill, decode = self.world.setups.values()

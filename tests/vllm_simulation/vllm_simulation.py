@@ -17,7 +17,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from host_simulation import seeds
-from seam.vllm_bugs import patient_lookups
+from seam.vllm_bugs import patient_lookups, soon_starved
 from vllm_clients import Clients
 from vllm_config import CHECKPOINTS, UNVERSIONED, VERSIONED, conv_layout, toy_vllm
 from vllm_expectations import Expectations
@@ -77,7 +77,12 @@ def player():
                         instance.close()
             return +world.counts
 
-    with tempfile.TemporaryDirectory() as folder, toy_vllm(Path(folder)) as template, patient_lookups(WAIT_S):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        toy_vllm(Path(folder)) as template,
+        patient_lookups(WAIT_S),
+        soon_starved(),
+    ):
         yield partial(play, template)
 
 

@@ -34,6 +34,10 @@ class Warnings(logging.Handler):
         self.messages.append(self.format(record))
         self._trace(f"warning: {self.messages[-1]}")
 
+    @property
+    def out_of_room(self):
+        return any("no room for all prompts" in message for message in self.messages)
+
 
 class Choices:
     """Draws from the running task's own generator, so that the steps which one task waits change no other's choices."""
@@ -61,7 +65,7 @@ class World:
 
     def __init__(self, template, folder, seed, trace):
         self.rng = rng = Choices(seed)
-        self.template, self.trace = template, trace
+        self.template, self._trace, self._active_s = template, trace, 0
         self.store_path, self.adapter_path = folder / "store", folder / "adapter"
         self.adapter_path.mkdir()
         (self.adapter_path / "adapter_config.json").write_text("{}")
@@ -88,9 +92,9 @@ class World:
     def run(self, *tasks):
         """Until the tasks are done and the instances are idle. Then no block may be in use."""
         tasks = [(task, self.rng.fork()) for task in tasks]
-        pace, deadline = self.rng.fork(), time.monotonic() + WAIT_S
+        pace, self._active_s = self.rng.fork(), time.monotonic()
         while tasks or any(instance.core.has_work() for instance in self.instances.values()):
-            if time.monotonic() > deadline:
+            if time.monotonic() > self._active_s + WAIT_S:
                 raise NeverEnds(self.describe())
             tasks = [task for task in tasks if self.rng.resume(*task)]
             turns = [
@@ -100,13 +104,16 @@ class World:
                 time.sleep(0.0005)  # the engines' threads need the interpreter
         for instance in self.instances.values():
             instance.check_idle()
-        if not (self.disturbed or self.streams_may_fail()):
+        self.counts["runs in which a call did not fit"] += self.warnings.out_of_room
+        if not (self.disturbed or self.offers_may_fail()):
             if self.warnings.messages:
                 raise Warned("\n".join(self.warnings.messages))
             self.counts["runs that must log no warning"] += 1
 
-    def streams_may_fail(self):
+    def offers_may_fail(self):
         """Whether prefill has preempted or declined a request that decode may have been waiting for."""
+        if self.warnings.out_of_room:
+            return True
         for call in self.streamed:
             declined = any(not (it.kv_transfer_params or {}).get("do_remote_prefill") for it in call.outputs.values())
             declining = self.model.has_state and call.may_be_declined
@@ -119,6 +126,10 @@ class World:
             side: {name: request.status.name for name, request in instance.core.scheduler.requests.items()}
             for side, instance in self.instances.items()
         }
+
+    def trace(self, text):
+        self._active_s = time.monotonic()
+        self._trace(text)
 
     def note(self, event, detail=""):
         self.counts[event] += 1

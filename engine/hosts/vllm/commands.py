@@ -90,9 +90,10 @@ class Withdraw(NamedTuple):
 
 
 class Decline(NamedTuple):
-    """Tell whoever asks for this offer that it will never come."""
+    """Tell whoever asks for this offer that it will never come. The extent has no blocks."""
 
     id: str
+    extent: RequestBlocks
 
 
 class Save(NamedTuple):

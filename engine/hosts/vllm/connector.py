@@ -101,8 +101,9 @@ class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         )
         if core is not None:
             _watch_aborts(core, self._scheduler)
-        # A load always brings the state, so it can go on from a hit in the attention layers alone.
-        self.supports_divergent_local_hybrid_hits = spec.kinds <= {"full", "opaque", "state"}
+        # A load always brings the state, so it can go on from a hit in the attention layers alone. With more
+        # than one token of lookahead, vLLM's search for such a hit runs past the end of a request's hashes.
+        self.supports_divergent_local_hybrid_hits = spec.kinds <= {"full", "opaque", "state"} and instance.lookahead < 2
         log.info("kvferry listens at %s for %s, packed as %s", ready.address, spec.model, spec.encoding)
 
     def on_new_request(self, request: Any) -> None:

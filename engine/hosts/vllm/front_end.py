@@ -1,7 +1,7 @@
-"""Frees the ticket of a streamed request that ends before it reaches the scheduler. It runs in the API server.
+"""Frees the offers of a call that ends before all of it reaches the scheduler. It runs in the API server.
 
-vLLM tells a connector of a request that it rejects. But it takes a streamed one for accepted as soon as it has a
-generator, which submits nothing until it is read.
+vLLM tells a connector of a call that it rejects, but not how many prompts that had. And it takes a streamed call for
+accepted as soon as it has a generator, which submits nothing until it is read.
 """
 
 from __future__ import annotations
@@ -12,6 +12,8 @@ import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Any
+
+from kvferry.engine.hosts.vllm.handshake import PROMPTS
 
 _UNREAD_S = 1.0  # a stream that is read later than this computes its prompt itself
 
@@ -26,8 +28,12 @@ def watch_streams(serving: Any) -> None:
 
     @functools.wraps(original)
     async def with_cleanup(self: Any, awaitable: Awaitable[Any], request: Any, raw_request: Any) -> Any:
-        result, params = await original(self, awaitable, request, raw_request), request.kv_transfer_params
-        if not (isinstance(result, AsyncGenerator) and params and params.get("do_remote_prefill")):
+        params, prompts = request.kv_transfer_params, getattr(request, "prompt", None)
+        if not (params and params.get("do_remote_prefill")):
+            return await original(self, awaitable, request, raw_request)
+        if prompts and isinstance(prompts, list) and not isinstance(prompts[0], int):
+            params[PROMPTS] = len(prompts)
+        if not isinstance(result := await original(self, awaitable, request, raw_request), AsyncGenerator):
             return result
         rank = self._get_data_parallel_rank(raw_request)
 

@@ -19,6 +19,9 @@ _HOST = re.compile(r"[\w.-]{1,253}|[0-9a-fA-F:.]{2,45}", re.ASCII)
 _STREAMING_ENGINE = re.compile(f"kvferry-stream(?:-({INCARNATION.pattern}))?")
 
 ID = re.compile(r"[!-~]{1,256}")
+PROMPTS = "kvferry_prompts"
+"""The API server adds this key, since the scheduler sees only one prompt of a call at a time."""
+_MAX_PROMPTS = 4096
 DECLINED = {"do_remote_prefill": False, "do_remote_decode": False}
 
 
@@ -73,6 +76,11 @@ def read_offered(params: Mapping[str, Any]) -> Offered:
     pairs = [pair for pair in starts if isinstance(pair, list)] if isinstance(starts, list) else []
     starts = {pair[0]: pair[1] for pair in pairs if [*map(type, pair)] == [int, int]}
     return Offered(starts, salt if isinstance(salt, str) else None)
+
+
+def count_prompts(params: Mapping[str, Any]) -> int:
+    count = params.get(PROMPTS)
+    return min(count, _MAX_PROMPTS) if isinstance(count, int) else 1
 
 
 def read_ticket(params: Mapping[str, Any], *, beyond_loopback: bool) -> Ticket:

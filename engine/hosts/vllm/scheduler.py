@@ -22,6 +22,8 @@ from kvferry.engine.layout.spec import CacheSpec
 from kvferry.engine.sources.lookups import StoreLookups
 from kvferry.transport.address import Tcp, parse
 
+_STARVED_S = 1.0  # for which nothing runs, because the next request finds no blocks
+
 log = logging.getLogger("kvferry")
 
 
@@ -50,6 +52,8 @@ class SchedulerHalf:
         self._requests: dict[str, Tracked] = {}
         self._ended: list[tuple[Tracked, float, HandOver]] = []  # with when each ended, until its salt is confirmed
         self._passes = 0
+        self._refused = False  # vLLM has found no blocks for the request that was last matched
+        self._starved_s: float | None = None
         commands = self._commands = list[Command]()
         blocks = self._blocks = Blocks(cache, spec, instance.block_tokens)
         keys = self._keys = Keys(salts, instance.lookahead, rewinds=spec.resume.grows)
@@ -70,6 +74,7 @@ class SchedulerHalf:
         self._release_if_paused()
         for request_id in preempted:
             self._offers.preempted(request_id)
+        self._watch_room(running=bool(scheduled))
         self._offers.stream()
         self._ended = [ended for ended in self._ended if not self._hand_over(*ended)]
         if self._saves:
@@ -112,9 +117,12 @@ class SchedulerHalf:
             return None
         if not self._salts.ready(request, self._requests[request.request_id].inputs):
             return None
-        return self._loads.match(request.request_id, cached_tokens)
+        tokens = self._loads.match(request.request_id, cached_tokens)
+        self._refused |= tokens is not None
+        return tokens
 
     def allocated(self, request: Any, tables: Tables, load_tokens: int) -> None:
+        self._refused = False
         self._salts.running(request)
         self._loads.allocated(request.request_id, tables, load_tokens)
 
@@ -139,7 +147,7 @@ class SchedulerHalf:
         """Whether it is done."""
         if (confirmed := self._keys.confirm(tracked, ended_s)) is None:
             return False
-        offer = command.offer if command.offer and self._offers.wanted(tracked.id) else None
+        offer = command.offer if command.offer and self._offers.keep(tracked.id) else None
         if offer and not confirmed:  # the ticket is out, so its holder is told that the KV does not match
             offer = (
                 None if self._offers.streaming(tracked.id) else (offer[0], offer[1]._replace(salt=new_id().encode()))
@@ -168,7 +176,14 @@ class SchedulerHalf:
         self._salts.weights_changed()
         return True
 
+    def _watch_room(self, *, running: bool) -> None:
+        now_s, starved, self._refused = time.monotonic(), self._refused and not running, False
+        self._starved_s = (self._starved_s or now_s) if starved else None
+        if self._starved_s and now_s - self._starved_s >= _STARVED_S:
+            self._offers.make_room()
+
     def _release_if_paused(self) -> None:
         """A prefill instance can't pause until its offers have ended, and a queued request would renew one for ever."""
-        if self._loads.claiming and self._watch is not None and self._watch.paused():
+        if self._requests and self._watch is not None and self._watch.paused():
             self._loads.release_claims()
+            self._offers.pause()

@@ -49,8 +49,8 @@ class Sends:
                     self._hand_over(command)
                 case Withdraw(request):
                     self._withdraw(request)
-                case Decline(offer_id):
-                    self._engine.send(offer_id, self._extents.of(RequestBlocks([], (), b"", 0))).cancel()
+                case Decline(offer_id, extent):
+                    self._engine.send(offer_id, self._extents.of(extent), ready=0).cancel()
                 case Save(save_id, extent, passes):
                     self._saves[save_id] = None
                     self._saves[save_id] = self._save(save_id, extent, passes)

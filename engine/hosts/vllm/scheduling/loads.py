@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from kvferry.engine.hosts.vllm.commands import Command, Drop, Load, QueueReceive, RequestBlocks
-from kvferry.engine.hosts.vllm.handshake import Ticket, read_offered, read_ticket
+from kvferry.engine.hosts.vllm.handshake import Ticket, count_prompts, read_offered, read_ticket
 from kvferry.engine.hosts.vllm.scheduling.blocks import Blocks, Tables
 from kvferry.engine.hosts.vllm.scheduling.keys import Keys, content_salt
 from kvferry.engine.hosts.vllm.scheduling.requests import Origin, Recent, Tracked, new_id
@@ -54,10 +54,6 @@ class Loads:
         self._claimants: dict[Ticket, Loader] = {}
         self._used: Recent[Ticket, None] = Recent()  # a sample can come after the first has ended, as can a rejection
         self._failed: dict[str, bool] = {}  # queued after a failed load: whether each was offered another
-
-    @property
-    def claiming(self) -> bool:
-        return bool(self._claimants)
 
     def added(self, tracked: Tracked) -> None:
         loader = self._loaders[tracked.id] = Loader(tracked)
@@ -134,6 +130,8 @@ class Loads:
         loader = self._loaders.pop(request_id)
         self._end_lookup(loader)
         self._failed.pop(request_id, None)
+        if loader.tracked.passes is None:
+            self._release_others(loader)
         if loader.stage is Stage.LOCAL:
             return False
         if loader.stage is Stage.LOADING and self._blocks.states:
@@ -155,6 +153,15 @@ class Loads:
             if loader.stage is Stage.CLAIMED:
                 self._settle(loader)
 
+    def _release_others(self, loader: Loader) -> None:
+        """A request that ends before it has run ends its whole call, whose other prompts may never arrive."""
+        if loader.ticket is None or Origin.of(loader.tracked.id).place:
+            return
+        for index in range(1, count_prompts(loader.tracked.params)):
+            if (ticket := loader.ticket.of_prompt(index)) not in self._used and ticket not in self._claimants:
+                self._used[ticket], name = None, new_id()
+                self._commands += QueueReceive(name, ticket.id, str(ticket.peer), ticket.incarnation), Drop(name)
+
     def _match_offer(self, loader: Loader) -> int:
         tracked, salts = loader.tracked, self._keys.salts(loader.tracked)
         mine, theirs = content_salt(salts), read_offered(tracked.params).content_salt
@@ -162,7 +169,11 @@ class Loads:
             loader.salt = None
             return 0
         loader.salt = salts[0] if loader.ticket and loader.ticket.streamed else salts[-1]
-        return max(0, self._keys.transfer_tokens(tracked) - loader.cached_tokens)
+        tokens = self._keys.transfer_tokens(tracked)
+        # vLLM would end a step at the next block of state. It never does so within a draft model's lookahead.
+        if self._blocks.states and tokens < self._blocks.floor(tracked.prompt_tokens - 1):
+            return 0
+        return max(0, tokens - loader.cached_tokens)
 
     def _needless(self, loader: Loader) -> RequestBlocks | None:
         if loader.salt is None or (tokens := self._keys.transfer_tokens(loader.tracked)) <= 0:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,14 +14,18 @@ from kvferry.engine.hosts.vllm.scheduling.requests import Origin, Recent, Tracke
 
 COMPLETE = "FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED"
 
+log = logging.getLogger("kvferry")
+
 
 @dataclass(eq=False)
 class Call:
     """One HTTP call. Only its first prompt's ticket leaves the instance, so the others' follow from that."""
 
+    name: str
     ticket: Ticket
     owners: dict[int, str] = field(default_factory=dict)  # the request that offers each prompt
-    closed: bool = False  # no decode instance will come for its offers
+    ticketed: bool = False  # its first prompt has ended with a ticket
+    closed: bool = False  # it gets no more offers, and those that it had are withdrawn
 
 
 @dataclass(eq=False)
@@ -78,7 +83,7 @@ class Offers:
                 # A router that calls both instances at once can only give them a name of its own.
                 names = [transfer_id, origin.call] if self._home.streamed else []
                 name = next((it for it in names if isinstance(it, str) and ID.fullmatch(it)), None)
-                call = self._calls[origin.call] = Call(self._home._replace(id=name or new_id()))
+                call = self._calls[origin.call] = Call(origin.call, self._home._replace(id=name or new_id()))
             prompt = Prompt(call, origin.place)
             if origin.sample is not None:
                 self._sampled[origin.prompt] = prompt
@@ -131,15 +136,26 @@ class Offers:
         if not complete:  # so the whole call has failed
             self._close(prompt.call, tracked.id)
         if offer is None:
-            return None, dict(prompt.params if complete else DECLINED)
+            return None, dict(DECLINED if prompt.call.closed else prompt.params)
         extent = None if prompt.call.closed or offer.withdrawn else self._complete(offer, tables)
         if extent is not None:
+            prompt.call.ticketed |= not prompt.index
             return (prompt.ticket.id, extent), dict(prompt.params)
         if not (self._home.streamed or prompt.index):
             self._close(prompt.call, tracked.id)
-        if offer.streamed_salt is None and (self._home.streamed or not prompt.call.closed):
-            self._commands.append(Decline(prompt.ticket.id))
+        self._decline(offer)
         return None, DECLINED.copy()
+
+    def _decline(self, offer: Offer) -> None:
+        """Tell a decode instance that may ask for it. A stream is cancelled instead."""
+        tracked, call = offer.tracked, offer.prompt.call
+        if offer.streamed_salt is None and (self._home.streamed or call.ticketed or not call.closed):
+            tokens = self._keys.tokens(tracked, max(0, self._keys.transfer_tokens(tracked)))
+            salt = self._salt(self._keys.salts(tracked) or (b"",))
+            self._commands.append(Decline(offer.prompt.ticket.id, RequestBlocks(tokens, (), salt, len(tokens))))
+
+    def _salt(self, salts: tuple[bytes, ...]) -> bytes:
+        return salts[0] if self._home.streamed else salts[-1]  # with no ticket to carry the first, only it is safe
 
     def _complete(self, offer: Offer, tables: Tables) -> RequestBlocks | None:
         tracked, tokens = offer.tracked, self._keys.transfer_tokens(offer.tracked)
@@ -149,8 +165,7 @@ class Offers:
             return None
         if offer.held is not None:
             tables = [offer.held[index] if index in self._blocks.windows else it for index, it in enumerate(tables)]
-        salt = salts[0] if self._home.streamed else salts[-1]  # with no ticket to carry the first, only it is safe
-        starts = self._blocks.window_starts(tracked, tables, tokens)
+        salt, starts = self._salt(salts), self._blocks.window_starts(tracked, tables, tokens)
         if starts is None or offer.streamed_salt not in (None, salt):
             return None
         prompt, offered = offer.prompt, Offered(starts, content_salt(salts))
@@ -162,8 +177,29 @@ class Offers:
         offer = self._offers.get(request_id)
         return offer is not None and offer.streamed_salt is not None
 
-    def wanted(self, request_id: str) -> bool:
-        return not self._offers[request_id].prompt.call.closed or self._home.streamed
+    def keep(self, request_id: str) -> bool:
+        """Whether the offer that a request ended with is still wanted. If not, it is declined."""
+        offer = self._offers[request_id]
+        if offer.prompt.call.closed:
+            self._decline(offer)
+        return not offer.prompt.call.closed
+
+    def make_room(self) -> None:
+        """A call is answered when all of its requests have ended. They may be waiting for its own offers' blocks."""
+        holding, unanswered = self._holding(), {prompt.call for prompt in self._running.values()}
+        if holding and all(call in unanswered and not call.closed for call in holding):
+            log.warning("the cache has no room for all prompts of request %r, so none is offered", holding[0].name)
+            self._close(holding[0])
+
+    def pause(self) -> None:
+        """A pause waits for every offer to end, and keeps the rest of its call from running."""
+        unanswered = {prompt.call for prompt in self._running.values()}
+        for call in self._holding():
+            if call in unanswered:
+                self._close(call)
+
+    def _holding(self) -> list[Call]:
+        return [offer.prompt.call for name, offer in self._offers.items() if name not in self._running]
 
     def abandoned(self, request_id: str) -> None:
         """Nobody wants a request's offer any more, and so nobody wants the others of its call."""
