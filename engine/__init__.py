@@ -20,7 +20,10 @@ if TYPE_CHECKING:
     from kvferry.engine.layout.spec import CacheSpec as CacheSpec
     from kvferry.engine.reuse.allocator import PoolExhausted as PoolExhausted
     from kvferry.engine.reuse.cache import PrefixCache as PrefixCache
+    from kvferry.engine.sources.directory import Directory as Directory
     from kvferry.engine.sources.disk.store import DiskStore as DiskStore
+    from kvferry.engine.sources.memory import MemoryStore as MemoryStore
+    from kvferry.engine.sources.objects.store import ObjectStore as ObjectStore
     from kvferry.engine.telemetry.metrics import Metrics as Metrics
     from kvferry.engine.telemetry.reporting import Report as Report
     from kvferry.engine.telemetry.timeline import Timeline as Timeline
@@ -33,6 +36,7 @@ _HOMES = {
     "BlockingHandle": "api.blocking",
     "Buffer": "layout.buffers",
     "CacheSpec": "layout.spec",
+    "Directory": "sources.directory",
     "DiskStore": "sources.disk.store",
     "Engine": "api.engine",
     "Evidence": "verdict",
@@ -40,7 +44,9 @@ _HOMES = {
     "Group": "layout.buffers",
     "Handle": "api.handle",
     "KVPool": "layout.pool",
+    "MemoryStore": "sources.memory",
     "Metrics": "telemetry.metrics",
+    "ObjectStore": "sources.objects.store",
     "PoolExhausted": "reuse.allocator",
     "PrefixCache": "reuse.cache",
     "RankGroup": "api.group",
