@@ -22,7 +22,9 @@ def row_count(group, tokens):
 
 
 def rows_to_resume(group, tokens):
-    first = {"window": max(0, tokens - group.tokens), "chunked": tokens // group.tokens * group.tokens}.get(group.kind, 0)
+    first = {"window": max(0, tokens - group.tokens), "chunked": tokens // group.tokens * group.tokens}.get(
+        group.kind, 0
+    )
     return range(first, row_count(group, tokens))
 
 
@@ -80,7 +82,9 @@ class Truth:
         end = self.length if end is None else end
 
         def computed(group):
-            first = 0 if group.kind == "state" else start // (1 if group.kind in ("window", "chunked") else group.tokens)
+            first = (
+                0 if group.kind == "state" else start // (1 if group.kind in ("window", "chunked") else group.tokens)
+            )
             return range(first, row_count(group, end))
 
         for name, index, values in self._parts(pool, extent, end, computed):
