@@ -26,6 +26,7 @@ from kvferry.engine.planes.connections import Connections
 from kvferry.engine.planes.cuda import CudaPlane
 from kvferry.engine.planes.faults import FaultyConnection, FaultyEvents
 from kvferry.engine.planes.inbound import InboundStaging
+from kvferry.engine.planes.pattern import make_pattern, pattern_offset
 from kvferry.engine.planes.plane import PlaneSetup
 from kvferry.engine.protocol import limits
 from kvferry.engine.protocol.context import Config
@@ -53,6 +54,7 @@ class Parts:
     node: Node
     sockets: ControlSockets[Message]
     connections: Connections
+    copies: CopyQueue
     inbound: list[InboundStaging]
     faults: FaultyEvents | None
     transfers: Transfers
@@ -91,7 +93,8 @@ async def build(
     direct = stack.enter_context(select.paired()) if inline else kernels
     copier = Copier(pool, kernels, direct, device, readback=options.readback)
     planes, outbound, regions = await in_thread(partial(_staging, pool, device, options, where, config))
-    sample = await in_thread(partial(_write_sample, copier, outbound.values()))
+    pattern_at = {area: pattern_offset(len(region.tensor)) for area, region in outbound.items()}
+    sample = await in_thread(partial(_write_sample, copier, zip(outbound.values(), pattern_at.values(), strict=True)))
 
     device_chunk_bytes = config.device_chunk_bytes if CudaPlane in planes else 0
     node = Node(replace(config, staging_areas=frozenset(outbound), device_chunk_bytes=device_chunk_bytes))
@@ -115,7 +118,7 @@ async def build(
     )
     wrap = None if faults is None else partial(FaultyConnection, faults, copier)
     connections = Connections(options.transport, [plane(setup) for plane in planes], wrap)
-    node.server.access = await connections.serve(sample, stack)
+    node.server.access = await connections.serve(sample, pattern_at, stack)
     keys = None if options.secret is None else await in_thread(partial(Keys, options.secret))
     sockets = ControlSockets(CODEC, faults or inbox, listener, keys)
     stack.push_async_callback(sockets.close)
@@ -144,6 +147,7 @@ async def build(
         node=node,
         sockets=sockets,
         connections=connections,
+        copies=copies,
         inbound=list(inbound.values()),
         faults=faults,
         transfers=transfers,
@@ -180,7 +184,7 @@ def _staging(pool: KVPool, device: Device, options: Options, where: Locations, c
     return staging.allocate(planes, options.transport, pool, device, config)
 
 
-def _write_sample(copier: Copier, outbound: Iterable[Region]) -> Digests:
-    sample = secrets.token_bytes(SAMPLE_BYTES)
-    digests, *_ = [copier.write_sample(sample, region).result() for region in outbound]
+def _write_sample(copier: Copier, outbound: Iterable[tuple[Region, int]]) -> Digests:
+    sample, pattern = secrets.token_bytes(SAMPLE_BYTES), make_pattern()
+    digests, *_ = [copier.write_sample(sample, region, pattern, at).result() for region, at in outbound]
     return digests

@@ -21,7 +21,6 @@ from kvferry.transport.arena import FIRST_BYTE
 SAMPLE_BYTES = FIRST_BYTE
 """Outbound staging begins with this many random bytes, by which a receiver proves its path. No chunk lies there."""
 
-_SAMPLE_ROWS = Rows(0, SAMPLE_BYTES // 256, 1)
 _SAMPLE_LANE = Table(
     np.array([[0, 0, 0, 0, 1, 1, 256, 1, 0]]), block_rows=1, block_count=1, bounds=(0, 256), owner=None
 )
@@ -87,16 +86,17 @@ class Copier:
         self._run((), partial(self._gather, job, source, Staged(copy, 0))).result()
         return copy.tensor.numpy()
 
-    def write_sample(self, sample: bytes, staging: Region) -> PendingDigests:
+    def write_sample(self, sample: bytes, staging: Region, pattern: torch.Tensor, pattern_at: int) -> PendingDigests:
         def work() -> Digests:
             staged = Staged(staging, 0)
             staged.span(SAMPLE_BYTES).copy_(torch.frombuffer(bytearray(sample), dtype=torch.uint8))
-            return self._digest_sample(staged)
+            Staged(staging, pattern_at).span(len(pattern)).copy_(pattern)
+            return self._digest_sample(staged, SAMPLE_BYTES)
 
         return self._run((), work)
 
-    def digest_sample(self, origin: Staged, after: Sequence[Mark]) -> PendingDigests:
-        return self._run(after, partial(self._digest_sample, origin))
+    def digest_sample(self, origin: Staged, size_bytes: int, after: Sequence[Mark]) -> PendingDigests:
+        return self._run(after, partial(self._digest_sample, origin, size_bytes))
 
     def _run(self, after: Sequence[Mark], work: Callable[[], Digests]) -> PendingDigests:
         self._keep_in_flight(CALLS_IN_FLIGHT - 1)  # this call will write where the oldest one has its digests
@@ -123,9 +123,9 @@ class Copier:
             target.span(job.size_bytes).copy_(near.span(job.size_bytes), non_blocking=True)
         return digests
 
-    def _digest_sample(self, origin: Staged) -> Digests:
-        source = self._dense(_SAMPLE_LANE, _SAMPLE_ROWS, self._bring_near(origin, SAMPLE_BYTES))
-        return self._kernels.digest(source, _SAMPLE_ROWS)
+    def _digest_sample(self, origin: Staged, size_bytes: int) -> Digests:
+        rows = Rows(0, size_bytes // 256, size_bytes // SAMPLE_BYTES)
+        return self._kernels.digest(self._dense(_SAMPLE_LANE, rows, self._bring_near(origin, size_bytes)), rows)
 
     def _near(self, staged: Staged) -> Staged:
         """The same place if the kernels can address it, or else the bounce buffer, which the stream uses in turn."""

@@ -141,12 +141,12 @@ class CopyQueue:
         """Queue any work on a transfer's pages, for the thread."""
         self._gate_new(_Copy(key, CopyState.GATED, None, done, work))
 
-    async def digest_sample(self, arrival: Arrival) -> Digests | None:
+    async def digest_sample(self, arrival: Arrival, size_bytes: int = SAMPLE_BYTES) -> Digests | None:
         """Read a sender's sample as a scatter would read a chunk. If cancelled, the arrival is still released."""
         origin, ended = arrival.locate(), self._loop.create_future()
         assert isinstance(origin, Staged)
-        work = partial(self._copier.digest_sample, origin)
-        self._start(self._add(_Copy(_SAMPLES, CopyState.GATED, SAMPLE_BYTES, ended.set_result, work, arrival=arrival)))
+        work = partial(self._copier.digest_sample, origin, size_bytes)
+        self._start(self._add(_Copy(_SAMPLES, CopyState.GATED, size_bytes, ended.set_result, work, arrival=arrival)))
         digests: Digests | None = await asyncio.shield(ended)
         return digests
 

@@ -22,8 +22,8 @@ class Connection(ABC):
         """Bring a chunk within the kernels' reach. Either side cancels the future to give it up."""
 
     @abstractmethod
-    def read_sample(self) -> asyncio.Future[Arrival]:
-        """The same for the sample in the sender's staging. A failure is the future's OSError, and ends no link."""
+    def read_staging(self, offset: int, size_bytes: int) -> asyncio.Future[Arrival]:
+        """The same for bytes that belong to no transfer. A failure is the future's OSError, and ends no link."""
 
     def close(self) -> None:  # noqa: B027
         """Give up the reads that have not ended. Does not block."""
@@ -41,8 +41,8 @@ class MappedConnection(Connection):
     def read(self, job: Scatter) -> asyncio.Future[Arrival]:
         return _arrived(self._pool or Staged(self._staging, job.result.offset))
 
-    def read_sample(self) -> asyncio.Future[Arrival]:
-        return _arrived(Staged(self._staging, 0))
+    def read_staging(self, offset: int, size_bytes: int) -> asyncio.Future[Arrival]:
+        return _arrived(Staged(self._staging, offset))
 
 
 def staging_area(*, on_device: bool) -> Area:

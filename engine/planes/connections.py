@@ -9,11 +9,13 @@ from contextlib import AsyncExitStack
 from itertools import pairwise
 from typing import TypeAlias
 
+from kvferry.engine.copy.copier import SAMPLE_BYTES
 from kvferry.engine.copy.queue import Arrival
 from kvferry.engine.planes.choice import is_optional
 from kvferry.engine.planes.connection import Connection
 from kvferry.engine.planes.plane import Elsewhere, Plane
 from kvferry.engine.protocol.actions import Attach, Scatter
+from kvferry.engine.protocol.messages import Area
 from kvferry.kernels.table import Digests
 from kvferry.transport import codec
 from kvferry.transport.auth import HANDSHAKE_S
@@ -27,10 +29,15 @@ DigestSample: TypeAlias = Callable[[Arrival], Awaitable[Digests | None]]
 
 
 class Access(codec.Record, frozen=True):
-    """Each plane's description by its name, and the digests of the sample in the sender's staging."""
+    """Each plane's description by its name, and the digests of the sample in the sender's staging.
+
+    The rest is for `kvferry doctor`: where each area has the pattern, and the planes by which this engine receives.
+    """
 
     planes: dict[str, bytes]
     sample: bytes
+    pattern_at: dict[Area, codec.Count]
+    receives_by: codec.Array[codec.Text]
 
 
 class NoCommonPlane(Exception):
@@ -49,7 +56,7 @@ class Connections:
         self._connected: set[str] = set()
         self.by_link: dict[int, Connection] = {}
 
-    async def serve(self, sample: Digests, stack: AsyncExitStack) -> bytes:
+    async def serve(self, sample: Digests, pattern_at: dict[Area, int], stack: AsyncExitStack) -> bytes:
         """Start every plane, and return what receivers need to know of them."""
         described = {}
         for plane in list(self._planes):
@@ -61,7 +68,7 @@ class Connections:
                     raise
                 log.warning("this engine goes without the %s transport: %s", plane.name, error)
                 self._planes.remove(plane)
-        return codec.pack(Access(described, sample.tobytes()))
+        return codec.pack(Access(described, sample.tobytes(), pattern_at, tuple(plane.name for plane in self._planes)))
 
     async def connect(self, request: Attach, digest_sample: DigestSample) -> Connection:
         """Open the first plane that really reaches this sender. Raises NoCommonPlane, PeerError or OSError."""
@@ -87,7 +94,7 @@ class Connections:
             connection = await plane.connect(request, access.planes[plane.name])
             try:
                 if plane.name != self._transport:
-                    seen = await digest_sample(await _arrival(connection.read_sample()))
+                    seen = await digest_sample(await _arrival(connection.read_staging(0, SAMPLE_BYTES)))
                     if seen is None or seen.tobytes() != access.sample:
                         raise OSError(f"a test read over {plane.name} gave wrong bytes")
             except BaseException:

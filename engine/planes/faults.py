@@ -98,8 +98,8 @@ class FaultyConnection(Connection):
         outer.add_done_callback(lambda _: start.cancel())
         return outer
 
-    def read_sample(self) -> asyncio.Future[Arrival]:
-        return self._connection.read_sample()
+    def read_staging(self, offset: int, size_bytes: int) -> asyncio.Future[Arrival]:
+        return self._connection.read_staging(offset, size_bytes)
 
     def close(self) -> None:
         self._connection.close()

@@ -12,7 +12,6 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from kvferry.engine.copy.copier import SAMPLE_BYTES
 from kvferry.engine.copy.memory import Region, Staged
 from kvferry.engine.copy.queue import Arrival
 from kvferry.engine.planes.connection import Connection
@@ -63,13 +62,13 @@ class StagedConnection(Connection):
         arrived = asyncio.get_running_loop().create_future()
         return self._ask(_Read(job.result.offset, job.size_bytes, arrived, self._lost))
 
-    def read_sample(self) -> asyncio.Future[Arrival]:
+    def read_staging(self, offset: int, size_bytes: int) -> asyncio.Future[Arrival]:
         def failed(why: str) -> None:
             if not arrived.done():
                 arrived.set_exception(OSError(why))
 
         arrived = asyncio.get_running_loop().create_future()
-        return self._ask(_Read(0, SAMPLE_BYTES, arrived, failed))
+        return self._ask(_Read(offset, size_bytes, arrived, failed))
 
     def _ask(self, read: _Read) -> asyncio.Future[Arrival]:
         self.waiting.append(read)

@@ -11,6 +11,7 @@ from kvferry.engine.copy.memory import Region
 from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.planes.choice import is_optional
 from kvferry.engine.planes.cuda import CudaPlane
+from kvferry.engine.planes.pattern import PATTERN_ROOM_BYTES
 from kvferry.engine.planes.plane import Plane
 from kvferry.engine.protocol import limits
 from kvferry.engine.protocol.context import Config
@@ -39,10 +40,11 @@ def allocate(planes: Sequence[type[Plane]], transport: str, pool: KVPool, device
         try:
             if plane is CudaPlane:
                 assert isinstance(device, CudaDevice)
-                staging.outbound[area] = device.allocate_shared(config.outbound_bytes(area))
+                staging.outbound[area] = device.allocate_shared(config.outbound_bytes(area) + PATTERN_ROOM_BYTES)
             elif area not in staging.outbound:
                 warm = 0 if cold and pool.memory else warm_bytes
-                staging.outbound[area] = _region(device, area, config.staging_bytes + config.reserve_bytes, "out", warm)
+                size_bytes = config.staging_bytes + config.reserve_bytes + PATTERN_ROOM_BYTES
+                staging.outbound[area] = _region(device, area, size_bytes, "out", warm)
             if not plane.in_place and area not in staging.inbound:
                 staging.inbound[area] = _region(device, area, config.staging_bytes, "in", 0 if cold else warm_bytes)
         except (ImportError, OSError) as error:

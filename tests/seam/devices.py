@@ -66,7 +66,7 @@ def ignore_the_kernels_buffers(monkeypatch):
 
 def trust_every_path(monkeypatch):
     """A path passes its proof, whatever it reads."""
-    monkeypatch.setattr(copier.Copier, "_digest_sample", lambda self, origin: np.zeros((1, 1), np.uint64))
+    monkeypatch.setattr(copier.Copier, "_digest_sample", lambda *_: np.zeros((1, 1), np.uint64))
 
 
 def limit_trials(monkeypatch, seconds):
