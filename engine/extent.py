@@ -5,12 +5,13 @@ from __future__ import annotations
 import hashlib
 import math
 from array import array
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from kvferry.engine.index import Arrived, Recorded
 from kvferry.engine.layout.buffers import Group
 from kvferry.engine.layout.checks import as_int, int_array, int_list
 from kvferry.engine.layout.pool import Epoch, KVPool, next_stamp
@@ -164,6 +165,13 @@ class BlockOwner:
         """A receive is about to start. Put in its blocks the rows that it need not fetch."""
         return snapshot
 
+    def recorded(self) -> Recorded | None:
+        """A send or a save is about to start. What its cached blocks must still equal."""
+        return None
+
+    def arrived(self, parts: Sequence[Arrived], tokens: int) -> None:
+        """A receive is about to end with this many tokens, and has these digests of what it wrote."""
+
     def began(self, *, writing: bool) -> None:
         """A transfer has started to use the blocks. Raises ValueError if it may not."""
         if writing and (valid := self.extent.valid_tokens) > len(self.extent.tokens):
@@ -194,6 +202,7 @@ class Snapshot:
     `tracked` says that a PrefixCache knows which rows were written. Otherwise only the host does.
     `trimmed` says that it gives the extent window blocks only where it is asked to.
     `tail` has copies of the rows that the model changes in place, if a save needs them.
+    `keeps_digests` asks a receive for the digests of each block and head, and `recorded` has them for a send or a save.
     """
 
     spec: CacheSpec
@@ -208,6 +217,8 @@ class Snapshot:
     tail: KVPool | None = None
     reused: Mapping[str, int] = field(default_factory=dict)
     trimmed: bool = False
+    keeps_digests: bool = False
+    recorded: Recorded | None = None
 
     def with_blocks(self, pool: KVPool, blocks: Blocks, offered: int) -> Snapshot:
         """With a host's longer tables. Raises ValueError if they move a row of the first `offered` tokens."""
@@ -227,6 +238,14 @@ class Snapshot:
         if group.name in self.reused:
             return rows[max(0, self.reused[group.name] - rows.start) :]
         return range(min(rows.start, self.fill_from.get(group.name, rows.start)), rows.stop)
+
+    def has_blocks_for(self, tokens: int, block_rows: Mapping[str, int]) -> bool:
+        """Whether a receive that ends at this position has blocks for its windows."""
+        return all(
+            holds_rows(table, self.lacking(group, tokens), block_rows[name])
+            for name, table in self.tables.items()
+            if (group := self.spec.group(name)).rules.slides
+        )
 
     @property
     def floor(self) -> int:

@@ -28,23 +28,23 @@ class CpuKernels:
     def __init__(self) -> None:
         self._walk = _compile()
 
-    def digest(self, source: Pages, rows: Rows) -> Digests:
-        check(rows, source)
-        return self._run(DIGEST, source, source, rows)
+    def digest(self, source: Pages, rows: Rows, *, by_head: bool = False) -> Digests:
+        check(rows, source, by_head=by_head)
+        return self._run(DIGEST, source, source, rows, by_head)
 
     def gather(self, source: Pages, target: Pages, rows: Rows) -> Digests:
         check(rows, source, target)
-        return self._run(STREAM, source, target, rows)
+        return self._run(STREAM, source, target, rows, False)
 
-    def scatter(self, source: Pages, target: Pages, rows: Rows, *, readback: bool) -> Digests:
-        check(rows, source, target)
-        return self._run(READBACK if readback else STREAM, source, target, rows)
+    def scatter(self, source: Pages, target: Pages, rows: Rows, *, readback: bool, by_head: bool = False) -> Digests:
+        check(rows, source, target, by_head=by_head)
+        return self._run(READBACK if readback else STREAM, source, target, rows, by_head)
 
-    def _run(self, mode: int, source: Pages, target: Pages, rows: Rows) -> Digests:
-        digests = np.zeros((rows.cells, len(source.table.lanes)), np.uint64)
+    def _run(self, mode: int, source: Pages, target: Pages, rows: Rows, by_head: bool) -> Digests:
+        digests = np.zeros((rows.cells, source.table.columns(by_head=by_head)), np.uint64)
         source_side = source.table.lanes, source.blocks, source.table.block_rows, source.first
         target_side = target.table.lanes, target.blocks, target.table.block_rows, target.first
-        walk = functools.partial(self._walk, mode, *source_side, *target_side, *rows, digests)
+        walk = functools.partial(self._walk, mode, *source_side, *target_side, *rows, digests, int(by_head))
         self._cover(walk, len(source.table.lanes), (rows.stop - rows.start) * source.table.row_bytes)
         return digests
 
@@ -58,7 +58,7 @@ def _compile() -> Callable[..., None]:
     """Compile the loops for their one signature, or load them from numba's cache."""
     number = types.int64
     side = types.Array(number, 2, "C", readonly=True), types.Array(number, 1, "C", readonly=True), number, number
-    signature = types.void(number, *side, *side, number, number, number, types.uint64[:, ::1], number, number)
+    signature = types.void(number, *side, *side, number, number, number, types.uint64[:, ::1], *[number] * 3)
 
     # numba names a cache entry after the function, and notices changes only to that function's own file.
     sources = "".join(map(inspect.getsource, (cpu_intrinsics, cpu_prefetch, formula)))
@@ -71,7 +71,7 @@ def _compile() -> Callable[..., None]:
     walk.compile(signature)
     walk.disable_compile()
     nothing = np.zeros((0, len(Column)), np.int64), np.zeros(0, np.int64), 1, 0
-    walk(DIGEST, *nothing, *nothing, 0, 0, 1, np.zeros((0, 0), np.uint64), 0, 0)  # the first dispatch takes 8 ms
+    walk(DIGEST, *nothing, *nothing, 0, 0, 1, np.zeros((0, 0), np.uint64), 0, 0, 0)  # the first dispatch takes 8 ms
     return cast(Callable[..., None], walk)
 
 

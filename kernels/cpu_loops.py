@@ -64,6 +64,7 @@ def walk(
     stop: int,
     cell: int,
     digests: Digests,
+    by_head: int,
     first_lane: int,
     stop_lane: int,
 ) -> None:
@@ -75,6 +76,10 @@ def walk(
         one = _lane(source, lane)
         most_rows = min(most_rows, max(1, _PIECE_BYTES // (one.heads * one.items * one.item_bytes)))
 
+    first_column = 0
+    for lane in range(first_lane):
+        first_column += _lane(source, lane).heads if by_head else 1
+
     source_plan, target_plan = cpu.stack_words(PLAN_LINES), cpu.stack_words(PLAN_LINES)
     source_shape = target_shape = Shape(0, 0, 0, 0, 0)
     source_lines = target_lines = 0
@@ -82,7 +87,7 @@ def walk(
     index = 0
     while index < count:
         rows = min(most_rows, count - index, cell - (start + index) % cell, _room(source, index), _room(target, index))
-        sums = digests[(start + index) // cell - start // cell]
+        sums = int64(digests[(start + index) // cell - start // cell].ctypes.data) + 8 * first_column
         for lane in range(first_lane, stop_lane):
             # Lanes come innermost, so the next piece nearly always has this one's shape.
             next_lane, next_index = (lane + 1, index) if lane + 1 < stop_lane else (first_lane, index + rows)
@@ -99,15 +104,16 @@ def walk(
                         target_shape, target_lines = shape, make_plan(target_plan, shape)
                     target_ahead = Ahead(address, target_plan, target_lines)
 
-            work = (source, target, lane, index, rows, start + index, source_ahead, target_ahead)
+            work = (source, target, lane, index, rows, start + index, source_ahead, target_ahead, sums, 8 * by_head)
             if mode == DIGEST:  # each branch gets its own copy of the loops, with no test of the mode left inside
-                sums[lane] += _piece(DIGEST, *work)
+                _piece(DIGEST, *work)
             elif mode == READBACK:
-                sums[lane] += _piece(READBACK, *work)
+                _piece(READBACK, *work)
             elif _mode_for(mode, _lane(target, lane), _locate(target, lane, index)) == STREAM:
-                sums[lane] += _piece(STREAM, *work)
+                _piece(STREAM, *work)
             else:
-                sums[lane] += _piece(STORE, *work)
+                _piece(STORE, *work)
+            sums += 8 * (_lane(source, lane).heads if by_head else 1)
         index += rows
     if mode == STREAM:
         cpu.fence()
@@ -164,15 +170,20 @@ def _piece(
     token: int,
     source_ahead: Ahead,
     target_ahead: Ahead,
-) -> Any:
-    """The digest of `rows` rows of a lane, from the call's `index`-th, whose global index is `token`."""
+    sums: int,
+    sums_stride: int,
+) -> None:
+    """Digest `rows` rows of a lane, from the call's `index`-th, whose global index is `token`.
+
+    Each head's digest is added to the word at `sums + head * sums_stride`.
+    """
     source, target = _lane(source_side, lane), _lane(target_side, lane)
     read_from, write_to = _locate(source_side, lane, index), _locate(target_side, lane, index)
     read_back_from = _locate(target_side, lane, index)
     width = source.items * source.item_bytes
     body = width - width % LINE_BYTES if _dense(source) and _dense(target) else 0
     nothing = Ahead(0, 0, 0)
-    digest, step = uint64(0), 0
+    step = 0
     for row in range(rows):
         for head in range(source.heads):
             origin = read_from + row * source.row_stride + head * source.head_stride
@@ -181,11 +192,11 @@ def _piece(
             total = _row(mode, source, target, origin, write_to + offset, body, source_ahead, target_now, step)
             if mode == READBACK:
                 total = _row(DIGEST, target, target, read_back_from + offset, 0, body, nothing, nothing, 0)
-            digest += _mix(total + uint64(source.key + (head << 32) + token + row) * _GOLDEN)
+            digest = _mix(total + uint64(source.key + (head << 32) + token + row) * _GOLDEN)
+            cpu.store64(sums + head * sums_stride, cpu.load64(sums + head * sums_stride) + digest)
             step += min(body, _KEYED_BYTES) // LINE_BYTES
     prefetch_rest(source_ahead, step)
     prefetch_rest(target_ahead, step)
-    return digest
 
 
 @inline

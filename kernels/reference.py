@@ -16,30 +16,33 @@ class ReferenceKernels:
 
     name = "reference"
 
-    def digest(self, source: Pages, rows: Rows) -> Digests:
-        check(rows, source)
-        return _walk(source, None, rows)
+    def digest(self, source: Pages, rows: Rows, *, by_head: bool = False) -> Digests:
+        check(rows, source, by_head=by_head)
+        return _walk(source, None, rows, by_head)
 
     def gather(self, source: Pages, target: Pages, rows: Rows) -> Digests:
         return self.scatter(source, target, rows, readback=False)
 
-    def scatter(self, source: Pages, target: Pages, rows: Rows, *, readback: bool) -> Digests:
-        check(rows, source, target)
-        stored = _walk(source, target, rows)
-        return _walk(target, None, rows) if readback else stored
+    def scatter(self, source: Pages, target: Pages, rows: Rows, *, readback: bool, by_head: bool = False) -> Digests:
+        check(rows, source, target, by_head=by_head)
+        stored = _walk(source, target, rows, by_head)
+        return _walk(target, None, rows, by_head) if readback else stored
 
 
-def _walk(source: Pages, target: Pages | None, rows: Rows) -> Digests:
+def _walk(source: Pages, target: Pages | None, rows: Rows, by_head: bool) -> Digests:
     """Digest the source, copying it to the target if there is one."""
-    digests = np.zeros((rows.cells, len(source.table.lanes)), np.uint64)
-    for lane, key in enumerate(source.table.lanes[:, Column.KEY].tolist()):
+    lanes = []
+    for lane, (heads, key) in enumerate(source.table.lanes[:, [Column.HEADS, Column.KEY]].tolist()):
+        digests = np.zeros((rows.cells, heads), np.uint64)
         for index, token in enumerate(range(rows.start, rows.stop)):
             values = _view(source, lane, index).copy()
             if target is not None:
                 _view(target, lane, index)[...] = values
-            cell = token // rows.cell - rows.start // rows.cell
-            digests[cell, lane : lane + 1] += _digest_heads(values.reshape(len(values), -1), key + token)
-    return digests
+            digests[token // rows.cell - rows.start // rows.cell] += _digest_heads(
+                values.reshape(heads, -1), key + token
+            )
+        lanes.append(digests if by_head else digests.sum(axis=1, keepdims=True))
+    return np.hstack(lanes)
 
 
 def _view(pages: Pages, lane: int, index: int) -> npt.NDArray[np.uint8]:
@@ -53,12 +56,12 @@ def _view(pages: Pages, lane: int, index: int) -> npt.NDArray[np.uint8]:
     return np.ndarray((heads, items, item_bytes), np.uint8, memory, strides=(head_stride, item_stride, 1))
 
 
-def _digest_heads(values: npt.NDArray[np.uint8], first_place: int) -> np.uint64:
-    """The digest of [head, byte], where `first_place` is buffer << 48 | head << 32 | token for the first head."""
+def _digest_heads(values: npt.NDArray[np.uint8], first_place: int) -> Digests:
+    """The digests of [head, byte], where `first_place` is buffer << 48 | head << 32 | token for the first head."""
     heads, width = values.shape
     padded = np.zeros((heads, -(-width // 8) * 8), np.uint8)
     padded[:, :width] = values
     x = padded.view("<u8") ^ word_keys(padded.shape[1] // 8)
     sums = ((x & np.uint64(0xFFFFFFFF)) * (x >> np.uint64(32)) + x).sum(axis=1, dtype=np.uint64)
     places = np.uint64(first_place) + (np.arange(heads, dtype=np.uint64) << np.uint64(32))
-    return np.uint64(mix(sums + places * np.uint64(GOLDEN)).sum(dtype=np.uint64))
+    return mix(sums + places * np.uint64(GOLDEN))

@@ -20,7 +20,7 @@ Int64s: TypeAlias = npt.NDArray[np.int64]
 Digests: TypeAlias = npt.NDArray[np.uint64]
 
 MAX_DIGESTS = 1 << 16
-"""Cells times lanes in one call. A device back end allocates room for this many at start-up."""
+"""Digests that one call returns. A device back end allocates room for this many at start-up."""
 
 MAX_LANES = 1 << 10
 """Lanes in one call."""
@@ -79,6 +79,11 @@ class Table:
         self.owner = owner
         self.shape = self.lanes[:, Column.HEADS :].tobytes()
         self.row_bytes = int(self.lanes[:, Column.HEADS : Column.KEY].prod(axis=1).sum())
+        self.heads = int(self.lanes[:, Column.HEADS].sum())
+
+    def columns(self, *, by_head: bool) -> int:
+        """The digests that a call makes for each cell."""
+        return self.heads if by_head else len(self.lanes)
 
     def packed(self, rows: int, *, address: int, size_bytes: int, owner: object, by_buffer: bool = False) -> Table:
         """The same lanes as one dense run, [lane][row][head][item], anywhere in the given memory.
@@ -120,13 +125,21 @@ class Pages(NamedTuple):
     first: int = 0
 
 
-def check(rows: Rows, source: Pages, target: Pages | None = None) -> None:
+def fold(digests: Digests, rows: Rows, cell: int) -> Digests:
+    """The digests of these rows, added up into cells of a multiple of their size."""
+    if cell == rows.cell:
+        return digests
+    step = cell // rows.cell
+    return np.add.reduceat(digests, [0, *range(step - rows.start // rows.cell % step, len(digests), step)])
+
+
+def check(rows: Rows, source: Pages, target: Pages | None = None, *, by_head: bool = False) -> None:
     """Refuse a call that would leave its tables' memory. Every back end runs this first."""
     if not (0 <= rows.start <= rows.stop <= 1 << 32 and rows.cell > 0):
         raise ValueError(f"bad row range: {rows}")
     if len(source.table.lanes) > MAX_LANES:
         raise ValueError(f"one call takes at most {MAX_LANES} lanes")
-    if rows.cells * len(source.table.lanes) > MAX_DIGESTS:
+    if rows.cells * source.table.columns(by_head=by_head) > MAX_DIGESTS:
         raise ValueError(f"one call makes at most {MAX_DIGESTS} digests")
     if target is not None and target.table.shape != source.table.shape:
         raise ValueError("the source and the target describe different lanes")
@@ -143,7 +156,7 @@ def check(rows: Rows, source: Pages, target: Pages | None = None) -> None:
 
 
 class Kernels(Protocol):
-    """A back end. Each call returns digests as uint64 [cells, lanes].
+    """A back end. Each call returns digests as uint64 [cells, lanes], or with `by_head` as [cells, heads of all lanes].
 
     On a device a call only queues work on the current stream: the result is valid once that work has
     completed, and until CALLS_IN_FLIGHT more calls have been made.
@@ -152,13 +165,13 @@ class Kernels(Protocol):
 
     name: str
 
-    def digest(self, source: Pages, rows: Rows) -> Digests:
+    def digest(self, source: Pages, rows: Rows, *, by_head: bool = False) -> Digests:
         """Digest the rows where they lie."""
 
     def gather(self, source: Pages, target: Pages, rows: Rows) -> Digests:
         """Copy pages to staging that is about to be read, and digest each value as it is loaded."""
 
-    def scatter(self, source: Pages, target: Pages, rows: Rows, *, readback: bool) -> Digests:
+    def scatter(self, source: Pages, target: Pages, rows: Rows, *, readback: bool, by_head: bool = False) -> Digests:
         """Copy into pages, and digest what was stored.
 
         With `readback` the digests come from loading the target again, addressed afresh from its block

@@ -3,9 +3,10 @@
 The grid is (tiles down a lane's (token, head) rows, lanes, segments across a row). Everything but a few 32-bit
 numbers comes from one int64 vector, `call`:
 
-    global index of the first token | lane numbers, in launch order | source side | target side
+    global index of the first token | each lane's first column of digests | lane numbers, in launch order | two sides
 
-where a side is its descriptors followed by its block ids. Indices are 32-bit, and widen before they meet a stride.
+where the source side comes first, and a side is its descriptors followed by its block ids.
+Indices are 32-bit, and widen before they meet a stride.
 """
 
 # Triton reads a parameter's annotation as its type on the device, so these functions can't carry Python's.
@@ -31,6 +32,8 @@ NUMBERS = (
     "partials_at",
     "digests_at",
     "lane_count",
+    "column_count",
+    "by_head",
     "count",
     "cell",
     "phase",
@@ -52,6 +55,8 @@ def move(
     partials_at,
     digests_at,
     lane_count,
+    column_count,
+    by_head,
     count,
     cell,
     phase,
@@ -95,13 +100,14 @@ def move(
                 digest = _share_of_row(partial, total, place)
         digest = tl.where(live, digest.to(tl.int64, bitcast=True), 0)
 
-        digests = sums + digests_at + lane
+        digests = sums + digests_at + tl.load(call + 1 + lane)
         first_cell = (phase + first_row // heads) // cell
         last_cell = (phase + tl.minimum((first_row + ROWS - 1) // heads, count - 1)) // cell
-        if first_cell == last_cell:
-            tl.atomic_add(digests + first_cell * lane_count, tl.sum(digest, axis=0), sem="relaxed")
+        if (first_cell == last_cell) & (by_head == 0):
+            tl.atomic_add(digests + first_cell * column_count, tl.sum(digest, axis=0), sem="relaxed")
         else:
-            tl.atomic_add(digests + (phase + index) // cell * lane_count, digest, mask=live, sem="relaxed")
+            own = (phase + index) // cell * column_count + head * by_head
+            tl.atomic_add(digests + own, digest, mask=live, sem="relaxed")
 
 
 @triton.jit

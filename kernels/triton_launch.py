@@ -26,7 +26,7 @@ from kvferry.kernels.table import (
 from kvferry.kernels.triton_kernel import NUMBERS, move
 from kvferry.kernels.triton_tiles import BUSY_PROGRAMS, INDEX_LIMIT, TILES, plan
 
-_CALL_WORDS = 1 + MAX_LANES + 2 * (MAX_LANES * len(Column) + MAX_BLOCKS)
+_CALL_WORDS = 1 + 2 * MAX_LANES + 2 * (MAX_LANES * len(Column) + MAX_BLOCKS)
 _DIGESTS_AT = len(TILES) * BUSY_PROGRAMS  # before them, each launch has room for the partial sums of split rows
 _INTERPRETER = threading.Lock()  # it keeps its state in globals
 
@@ -59,16 +59,16 @@ class TritonKernels:
                     move[1, 1, 1](self._call, self._sums, *[0] * len(NUMBERS), *tile)  # no rows, so it does nothing
             host.finished.synchronize()
 
-    def digest(self, source: Pages, rows: Rows) -> Digests:
-        check(rows, source)
-        return self._run(source, None, rows, readback=False)
+    def digest(self, source: Pages, rows: Rows, *, by_head: bool = False) -> Digests:
+        check(rows, source, by_head=by_head)
+        return self._run(source, None, rows, readback=False, by_head=by_head)
 
     def gather(self, source: Pages, target: Pages, rows: Rows) -> Digests:
         return self.scatter(source, target, rows, readback=False)
 
-    def scatter(self, source: Pages, target: Pages, rows: Rows, *, readback: bool) -> Digests:
-        check(rows, source, target)
-        return self._run(source, target, rows, readback=readback)
+    def scatter(self, source: Pages, target: Pages, rows: Rows, *, readback: bool, by_head: bool = False) -> Digests:
+        check(rows, source, target, by_head=by_head)
+        return self._run(source, target, rows, readback=readback, by_head=by_head)
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[_HostBuffers]:
@@ -87,10 +87,11 @@ class TritonKernels:
                 host.finished.record()
                 self._hosts.rotate(-1)
 
-    def _run(self, source: Pages, target: Pages | None, rows: Rows, *, readback: bool) -> Digests:
+    def _run(self, source: Pages, target: Pages | None, rows: Rows, *, readback: bool, by_head: bool) -> Digests:
         count, lane_count = rows.stop - rows.start, len(source.table.lanes)
+        column_count = source.table.columns(by_head=by_head)
         if not count:
-            return np.zeros((0, lane_count), np.uint64)
+            return np.zeros((0, column_count), np.uint64)
         sides = [source] if target is None else [source, target]
         order, launches = plan(source.table, sides[-1].table)
         sizes = [side.first + count for side in sides] + [max(count * one.heads, one.width) for one in launches]
@@ -100,14 +101,16 @@ class TritonKernels:
         # Only where the cells' edges fall matters, and these numbers put them in the same places in 32 bits.
         cell = min(rows.cell, count)
         phase = cell - min(rows.cell - rows.start % rows.cell, count)
-        parts, places = [np.array([rows.start], np.int64), order], []
+        heads = source.table.lanes[:, Column.HEADS]
+        columns = np.cumsum(heads) - heads if by_head else np.arange(lane_count)
+        parts, places = [np.array([rows.start], np.int64), columns, order], []
         for table, blocks, first in sides:
             places.append((sum(map(len, parts)), min(table.block_rows, INDEX_LIMIT), first))
             parts += [table.lanes.ravel(), blocks]
         passes = [(*places[0], *places[-1], int(target is not None))]
         if readback:
             passes.append((*places[-1], *places[-1], 0))
-        words, digest_count = sum(map(len, parts)), rows.cells * lane_count
+        words, digest_count = sum(map(len, parts)), rows.cells * column_count
 
         with self._turn() as host:
             np.concatenate(parts, out=host.call.numpy()[:words])
@@ -116,11 +119,12 @@ class TritonKernels:
             for route in passes:
                 sums.zero_()
                 for number, launch in enumerate(launches):
-                    numbers = (1 + launch.first, number * BUSY_PROGRAMS, _DIGESTS_AT, lane_count, count, cell, phase)
+                    offsets = 1 + lane_count + launch.first, number * BUSY_PROGRAMS, _DIGESTS_AT
+                    numbers = *offsets, lane_count, column_count, by_head, count, cell, phase
                     # Triton refuses NumPy's integers, which a caller's rows may hold.
                     move[launch.grid(int(count))](self._call, self._sums, *map(int, numbers + route), *launch.tile)
             result = host.digests[:digest_count].copy_(sums[_DIGESTS_AT:], non_blocking=True)
-            digests = result.numpy().view(np.uint64).reshape(-1, lane_count)
+            digests = result.numpy().view(np.uint64).reshape(-1, column_count)
             return digests if self._on_gpu else digests.copy()
 
 

@@ -18,6 +18,8 @@ from kvferry.engine.api.options import Keywords
 from kvferry.engine.extent import Blocks, Extent
 from kvferry.engine.layout.checks import MAX_SECONDS, as_float
 from kvferry.engine.layout.pool import KVPool
+from kvferry.engine.reuse.cache import PrefixCache, Scrubbed, drop_prefixes, index_of
+from kvferry.engine.sources.directory import Directory
 from kvferry.engine.sources.interface import Store
 from kvferry.engine.telemetry.reporting import Report
 from kvferry.engine.verdict import Verdict
@@ -37,6 +39,10 @@ class BlockingHandle:
 
     def done(self) -> bool:
         return self._ended.is_set()
+
+    def fetching(self) -> bool:
+        """See `Handle.fetching`. It is cheap enough to poll."""
+        return self._handle.fetching()
 
     def result(self, timeout: float | None = None) -> Verdict:
         """Wait for the verdict. After a TimeoutError the transfer goes on, and its pages are still in use."""
@@ -127,6 +133,25 @@ class BlockingEngine:
         """See `Engine.receive`. Returns at once."""
         receive = partial(self._engine.receive, id, extent, source=source, incarnation=incarnation)
         return self._thread.call(lambda: BlockingHandle(self._thread, receive()), ordered=True)
+
+    def fetch(self, id: str, extent: Extent, *, sources: Iterable[str | Store | Directory]) -> BlockingHandle:
+        """See `Engine.fetch`. Returns at once."""
+        fetch = partial(self._engine.fetch, id, extent, sources=sources)
+        return self._thread.call(lambda: BlockingHandle(self._thread, fetch()), ordered=True)
+
+    def scrub(self, cache: PrefixCache) -> Scrubbed:
+        """See `Engine.scrub`. Call it on the cache's own thread, which it blocks."""
+        self._thread.require_free_to_wait()
+        index, ended = index_of(cache), threading.Event()
+
+        def begin() -> asyncio.Task[list[int]]:
+            scrubbing = self._thread.lifetime.scrub(index)
+            scrubbing.add_done_callback(lambda _: ended.set())
+            return scrubbing
+
+        scrubbing = self._thread.call(begin, ordered=True)
+        ended.wait()
+        return drop_prefixes(cache, set(scrubbing.result()))
 
     def change_weights(self, model: str) -> None:
         """See `Engine.change_weights`."""

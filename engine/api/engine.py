@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import re
 from collections.abc import Callable, Iterable
-from functools import lru_cache
 from typing import Any, Self, Unpack
 
 import torch
@@ -20,9 +19,11 @@ from kvferry.engine.extent import Extent, owner_of
 from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.protocol.limits import MAX_ID_BYTES
 from kvferry.engine.protocol.messages import Key, Role
-from kvferry.engine.sources.interface import Store
+from kvferry.engine.reuse.cache import PrefixCache, Scrubbed, drop_prefixes, index_of
+from kvferry.engine.sources.directory import Directory
+from kvferry.engine.sources.interface import Store, check_address, checked_sources
 from kvferry.engine.telemetry.reporting import Report
-from kvferry.transport.address import parse
+from kvferry.transport.threads import wait_uncancellable
 
 INCARNATION = re.compile("[0-7][0-9a-f]{15}")  # text, since a JSON parser may round so large a number
 
@@ -122,10 +123,35 @@ class Engine:
         """
         transfers, key = self._lifetime.running(), _key(Role.RECEIVE, id)
         if isinstance(source, str):
-            _check_address(source)
+            check_address(source)
         transfer = ActiveTransfer(key, source) if isinstance(source, str) else _with_store(key, source)
         transfers.receive(transfer, None if extent is None else owner_of(extent), _incarnation(incarnation))
         return Handle(self._lifetime, transfer)
+
+    def fetch(self, id: str, extent: Extent, *, sources: Iterable[str | Store | Directory]) -> Handle:
+        """Get the longest prefix that any source holds, each part from the first source that has it.
+
+        A source is a store, the address of an engine that shares its cache, or a directory of such engines. No peer
+        needs to know the id. The verdict is a `miss` unless the whole prompt came, and counts the tokens that did.
+        """
+        transfers, transfer = (
+            self._lifetime.running(),
+            ActiveTransfer(_key(Role.RECEIVE, id), sources=checked_sources(sources, Store, Directory)),
+        )
+        transfers.fetch(transfer, owner_of(extent))
+        return Handle(self._lifetime, transfer)
+
+    async def scrub(self, cache: PrefixCache) -> Scrubbed:
+        """Compare every cached block with its digests, and drop the bad ones and all that follow them.
+
+        Every rank must call it, and all drop the same. If cancelled, it finishes first.
+        """
+        scrubbing = self._lifetime.scrub(index_of(cache))
+        try:
+            await wait_uncancellable(scrubbing)
+        finally:
+            scrubbed = drop_prefixes(cache, set(scrubbing.result()))
+        return scrubbed
 
     def change_weights(self, model: str) -> None:
         """Say that the weights named `model` compute this pool's KV from now on. Every rank must call it.
@@ -148,9 +174,6 @@ class Engine:
         return [by_transfer[transfer] for transfer in (ended if self._lifetime.crashed else agreed)]
 
 
-_check_address = lru_cache(1024)(parse)
-
-
 def _key(role: Role, transfer_id: str) -> Key:
     if not isinstance(transfer_id, str):
         raise TypeError(f"an id is a string, not {type(transfer_id).__name__}")
@@ -167,6 +190,7 @@ def _incarnation(text: str | None) -> int | None:
 
 def _with_store(key: Key, store: Store) -> ActiveTransfer:
     if not isinstance(store, Store):
-        takes = "`to` takes a DiskStore" if key.role is Role.SEND else "`source` takes a DiskStore or an address"
+        stores = "a DiskStore, MemoryStore or ObjectStore"
+        takes = f"`to` takes {stores}" if key.role is Role.SEND else f"`source` takes {stores}, or an address"
         raise TypeError(f"{takes}, not {type(store).__name__}")
     return ActiveTransfer(key, store.address, store)

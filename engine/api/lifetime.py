@@ -11,7 +11,9 @@ from typing import Any
 
 from kvferry.engine.api.options import Options
 from kvferry.engine.api.parts import Parts, build
+from kvferry.engine.driver.active import ActiveTransfer
 from kvferry.engine.driver.transfers import Transfers
+from kvferry.engine.index import BlockIndex
 from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.protocol.node import Node
 from kvferry.engine.telemetry.reporting import Reporter
@@ -35,6 +37,7 @@ class Lifetime:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._opening: asyncio.Task[None] | None = None
         self._closing: asyncio.Task[None] | None = None
+        self._scrubbing: asyncio.Task[list[int]] | None = None
         self._parts: Parts | None = None
         self._node: Node | None = None
         self._last_stats: dict[str, Any] | None = None
@@ -55,8 +58,7 @@ class Lifetime:
     def address(self) -> str:
         if self._node is None:
             raise RuntimeError(_NOT_STARTED)
-        config = self._node.context.config
-        return config.leader if config.leader and not config.leader.endswith((":0", ":*")) else config.address
+        return self._node.context.config.group_address
 
     @property
     def incarnation(self) -> str | None:
@@ -69,6 +71,9 @@ class Lifetime:
         if self._parts is None:
             raise RuntimeError("the engine is closed" if self.closed else _NOT_STARTED)
         return self._parts
+
+    def fetching(self, transfer: ActiveTransfer) -> bool:
+        return transfer.verdict is None and self._node is not None and self._node.fetching(transfer.key)
 
     def stats(self) -> dict[str, Any]:
         parts = self._parts  # first, since another thread may be closing the engine
@@ -87,6 +92,23 @@ class Lifetime:
         if not self._on_own_loop():
             raise RuntimeError("call an Engine from the loop that started it; other threads need a BlockingEngine")
         return transfers
+
+    def scrub(self, index: BlockIndex) -> asyncio.Task[list[int]]:
+        """The prefixes of which any rank has a damaged block. The task raises RuntimeError if the engine closes."""
+        transfers, previous = self.running(), self._scrubbing
+        if index.pool is not self.pool:
+            raise ValueError("this cache is of another pool than the engine's")
+        reading = self.parts.recorder.scrub(index)
+
+        async def agree() -> list[int]:
+            await asyncio.wait([reading] if previous is None else [reading, previous])  # ranks pair them by order
+            self.running()
+            numbers = await transfers.agree(list({block.number for block in reading.result()}), scrub=True)
+            self.running()
+            return numbers
+
+        self._scrubbing = asyncio.create_task(agree())
+        return self._scrubbing
 
     async def start(self) -> None:
         if self._opening is not None or self.closed:
@@ -144,6 +166,8 @@ class Lifetime:
         if self._parts is not None:
             async with self._stack:
                 await self._parts.transfers.cancel_all(0 if self.crashed else _CANCEL_WAIT_S)
+        if self._scrubbing is not None:
+            await asyncio.wait([self._scrubbing])
 
     def _stopped(self) -> None:
         if self._parts is not None:

@@ -10,6 +10,10 @@ from typing import Literal, NamedTuple, TypedDict, get_args
 from kvferry.engine.api.group import RankGroup
 from kvferry.engine.layout.checks import as_limit, as_seconds, require_int
 from kvferry.engine.layout.pool import KVPool
+from kvferry.engine.protocol.limits import SOURCE_TIMEOUT_S
+from kvferry.engine.reuse.cache import PrefixCache
+from kvferry.engine.reuse.shared import SharedBlocks
+from kvferry.engine.sources.directory import Directory
 from kvferry.transport.address import Address, Tcp, parse, private_ipc
 from kvferry.transport.faults import FaultPlan
 from kvferry.transport.security import check_secret, require_guard
@@ -37,6 +41,9 @@ class Keywords(TypedDict, total=False):
     secret: str | bytes | None
     insecure: bool
     faults: FaultPlan | None
+    share: PrefixCache | SharedBlocks | None
+    directory: Directory | None
+    source_timeout_s: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +62,9 @@ class Options:
     secret: str | bytes | None = field(default=None, repr=False)
     insecure: bool = False
     faults: FaultPlan | None = None
+    share: PrefixCache | SharedBlocks | None = None
+    directory: Directory | None = None
+    source_timeout_s: float | None = None
 
     def __post_init__(self) -> None:
         for name, choices in ("transport", get_args(Transport)), ("kernels", get_args(KernelChoice)):
@@ -64,11 +74,14 @@ class Options:
         keep("timeout_s", as_seconds("timeout_s", self.timeout_s))
         keep("max_repairs", as_limit("max_repairs", self.max_repairs, 0))
         keep("data_port", require_int("data_port", self.data_port, 0, 65535))
-        if self.lease_s is not None:
-            keep("lease_s", as_seconds("lease_s", self.lease_s))
+        for name in "lease_s", "source_timeout_s":
+            if getattr(self, name) is not None:
+                keep(name, as_seconds(name, getattr(self, name)))
+        if not isinstance(self.share, PrefixCache | SharedBlocks | None):
+            raise ValueError(f"share must be a PrefixCache or SharedBlocks, not {self.share!r:.80}")
         if self.chunk_bytes is not None:
             keep("chunk_bytes", require_int("chunk_bytes", self.chunk_bytes, 1, _MAX_CHUNK_BYTES))
-        for name, kind in ("group", RankGroup), ("faults", FaultPlan):
+        for name, kind in ("group", RankGroup), ("faults", FaultPlan), ("directory", Directory):
             if not isinstance(getattr(self, name), kind | None):
                 raise ValueError(f"{name} must be a {kind.__name__}, not {getattr(self, name)!r}")
         for name in "readback", "insecure":
@@ -91,7 +104,13 @@ class Options:
     def offer_lease_s(self) -> float:
         return self.timeout_s if self.lease_s is None else self.lease_s
 
+    @property
+    def source_wait_s(self) -> float:
+        return min(SOURCE_TIMEOUT_S, self.timeout_s / 4) if self.source_timeout_s is None else self.source_timeout_s
+
     def check(self, pool: KVPool) -> None:
+        if self.share is not None and self.share.pool is not pool:
+            raise ValueError("`share` holds blocks of another pool than the engine's")
         whole = pool.shard.tp_size == 1 and len(pool.views) == len(pool.spec.buffers)
         if not whole and (self.group is None or self.group.size == 1):
             raise ValueError(

@@ -19,6 +19,7 @@ from kvferry.engine.copy.queue import CopyQueue
 from kvferry.engine.copy.waiter import DeviceWaiter
 from kvferry.engine.driver.driver import Driver
 from kvferry.engine.driver.inbox import Inbox
+from kvferry.engine.driver.recorder import Recorder
 from kvferry.engine.driver.transfers import Transfers
 from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.planes import choice, staging
@@ -32,6 +33,9 @@ from kvferry.engine.protocol import limits
 from kvferry.engine.protocol.context import Config
 from kvferry.engine.protocol.messages import CODEC, Message
 from kvferry.engine.protocol.node import Node
+from kvferry.engine.reuse.cache import PrefixCache, index_of
+from kvferry.engine.reuse.shared import HostBlocks, SharedBlocks
+from kvferry.engine.sources.hints import Directories
 from kvferry.engine.sources.server import StoreServer
 from kvferry.engine.telemetry.reporting import Reporter
 from kvferry.kernels import select
@@ -41,7 +45,17 @@ from kvferry.transport.channel import ControlSockets
 from kvferry.transport.security import Keys
 from kvferry.transport.threads import in_thread
 
-_COUNTERS = "bytes_sent", "bytes_received", "bytes_saved", "repairs", "frames_dropped", "frames_late", "files_damaged"
+_COUNTERS = (
+    "bytes_sent",
+    "bytes_received",
+    "bytes_saved",
+    "repairs",
+    "frames_dropped",
+    "frames_late",
+    "files_damaged",
+    "blocks_damaged",
+    "blocks_evicted_in_read",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +72,7 @@ class Parts:
     inbound: list[InboundStaging]
     faults: FaultyEvents | None
     transfers: Transfers
+    recorder: Recorder
 
     def stats(self) -> dict[str, Any]:
         """Safe from any thread: whatever the loop may change is copied in one step before it is walked."""
@@ -81,6 +96,8 @@ async def build(
     pool: KVPool, options: Options, reporter: Reporter, on_crash: Callable[[], None], stack: AsyncExitStack
 ) -> Parts:
     """Allocate, compile and listen. Closing the stack undoes it, in the opposite order."""
+    host = HostBlocks(options.share) if isinstance(options.share, SharedBlocks) else None
+    shared = index_of(options.share) if isinstance(options.share, PrefixCache) else None if host is None else host.index
     where = await in_thread(options.locate)
     listener = Listener(where.control)
     stack.callback(listener.close)
@@ -97,7 +114,7 @@ async def build(
     sample = await in_thread(partial(_write_sample, copier, zip(outbound.values(), pattern_at.values(), strict=True)))
 
     device_chunk_bytes = config.device_chunk_bytes if CudaPlane in planes else 0
-    node = Node(replace(config, staging_areas=frozenset(outbound), device_chunk_bytes=device_chunk_bytes))
+    node = Node(replace(config, staging_areas=frozenset(outbound), device_chunk_bytes=device_chunk_bytes), shared)
     inbox = Inbox(node)
     stack.callback(inbox.events.clear)
     faults = (
@@ -135,8 +152,19 @@ async def build(
     stack.callback(gate.close)
     saved = partial(inbox.call, node.saved)
     stores = StoreServer(node, pool, device, copier, copies, connections, faults or inbox, saved)
-    transfers = Transfers(pool, node, inbox, gate, stores, reporter)
-    driver = Driver(node, inbox, sockets, connections, copies, stores, transfers, on_crash)
+    directories = Directories(pool, config.group_address, partial(inbox.call, node.located))
+    stack.push_async_callback(directories.close)
+    recorder = Recorder(node.context, pool, device, waiter, copier, copies, partial(inbox.call, node.recorded))
+    stack.push_async_callback(recorder.close)
+    if shared is not None:
+        if shared.watcher is not None:
+            raise ValueError("another open engine shares or scrubs this cache already")
+        if options.directory is not None and config.rank == 0:
+            directories.list_in(options.directory, shared)
+            recorder.on_change = directories.changed
+        recorder.watch(shared)
+    transfers = Transfers(pool, node, inbox, gate, stores, directories, host, reporter)
+    driver = Driver(node, inbox, sockets, connections, copies, stores, directories, transfers, on_crash)
     stack.push_async_callback(driver.stop)
     stack.push_async_callback(stores.close)
     driver.start()
@@ -151,6 +179,7 @@ async def build(
         inbound=list(inbound.values()),
         faults=faults,
         transfers=transfers,
+        recorder=recorder,
     )
 
 
@@ -171,6 +200,7 @@ def _config(pool: KVPool, options: Options, where: Locations, listener: Listener
         timeout_s=options.timeout_s,
         lease_s=options.offer_lease_s,
         max_repairs=options.max_repairs,
+        source_timeout_s=options.source_wait_s,
         chunk_bytes=options.chunk_bytes or limits.CHUNK_BYTES,
         direct_chunk_bytes=options.chunk_bytes or limits.DIRECT_CHUNK_BYTES,
         device_chunk_bytes=options.chunk_bytes

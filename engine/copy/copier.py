@@ -14,7 +14,7 @@ import torch
 from kvferry.engine.copy.device import Device, Mark
 from kvferry.engine.copy.memory import Bytes, Mapped, Origin, Region, Staged
 from kvferry.engine.layout.pool import KVPool
-from kvferry.engine.protocol.actions import Job, Scatter
+from kvferry.engine.protocol.actions import Audit, Job, Scatter
 from kvferry.kernels.table import ALIGN_BYTES, CALLS_IN_FLIGHT, Digests, Kernels, Pages, Rows, Table
 from kvferry.transport.arena import FIRST_BYTE
 
@@ -46,6 +46,20 @@ class PendingDigests:
         return self._digests
 
 
+class JoinedDigests(PendingDigests):
+    """The cells of several copies, one after another."""
+
+    def __init__(self, parts: Sequence[PendingDigests]) -> None:
+        self._parts = parts
+
+    @property
+    def ready(self) -> bool:
+        return all(part.ready for part in self._parts)
+
+    def result(self) -> Digests:
+        return np.concatenate([part.result() for part in self._parts])
+
+
 class Copier:
     """Each call queues its work behind the marks in `after`. It blocks only while the device has its fill of calls."""
 
@@ -58,7 +72,13 @@ class Copier:
         self._in_flight: deque[PendingDigests] = deque()
 
     def digest(self, job: Job, after: Sequence[Mark]) -> PendingDigests:
-        return self._run(after, lambda: self._direct.digest(_pages(job, self._pool), job.rows))
+        by_head = isinstance(job, Audit) and job.by_head
+        return self._run(after, lambda: self._direct.digest(_pages(job, self._pool), job.rows, by_head=by_head))
+
+    def with_margins(
+        self, work: Callable[[Sequence[Mark]], PendingDigests], margins: Sequence[Job], after: Sequence[Mark]
+    ) -> PendingDigests:
+        return JoinedDigests([work(after), *(self.digest(job, after) for job in margins)]) if margins else work(after)
 
     def gather(self, job: Job, target: Staged, after: Sequence[Mark], pool: Mapped | None = None) -> PendingDigests:
         """The job's blocks are those of `pool`, if it is given."""
@@ -68,9 +88,11 @@ class Copier:
         def work() -> Digests:
             target = _pages(job, self._pool)
             if isinstance(origin, Mapped):
-                return self._direct.scatter(_senders_pages(job, origin), target, job.rows, readback=self._readback)
-            source = self._dense(target.table, job.rows, self._bring_near(origin, job.size_bytes))
-            return self._kernels.scatter(source, target, job.rows, readback=self._readback)
+                kernels, source = self._direct, _senders_pages(job, origin)
+            else:
+                near = self._bring_near(origin, job.size_bytes)
+                kernels, source = self._kernels, self._dense(target.table, job.rows, near)
+            return kernels.scatter(source, target, job.rows, readback=self._readback, by_head=job.by_head)
 
         return self._run(after, work)
 

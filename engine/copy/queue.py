@@ -130,12 +130,14 @@ class CopyQueue:
             self._arrived(copy, job, read) if read.done() else read.add_done_callback(partial(self._arrived, copy, job))
         elif isinstance(job, Gather) and job.offset is not None:
             target = Staged(self._outbound[job.area], job.offset)
-            work = partial(self._copier.gather, job, target)
+            work = partial(self._copier.with_margins, partial(self._copier.gather, job, target), job.margins)
             self._gate_new(
                 _Copy(job.key, CopyState.GATED, job.size_bytes, done, work, on_device=target.region.on_device)
             )
         else:
-            self._gate_new(_Copy(job.key, CopyState.GATED, job.size_bytes, done, partial(self._copier.digest, job)))
+            margins = job.margins if isinstance(job, Gather) else ()
+            work = partial(self._copier.with_margins, partial(self._copier.digest, job), margins)
+            self._gate_new(_Copy(job.key, CopyState.GATED, job.size_bytes, done, work))
 
     def submit(self, key: Key, work: Work, done: Callable[[Digests | None], None]) -> None:
         """Queue any work on a transfer's pages, for the thread."""

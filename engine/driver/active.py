@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from kvferry.engine.driver.occupancy import Use
 from kvferry.engine.extent import BlockOwner, Snapshot
 from kvferry.engine.layout.checks import as_int
 from kvferry.engine.protocol.messages import Key
+from kvferry.engine.sources.directory import Directory
 from kvferry.engine.sources.interface import Store
 from kvferry.engine.verdict import Verdict
 
@@ -29,6 +30,8 @@ class ActiveTransfer:
     peer: str = ""
     """The address of its sender or store. An offer has none."""
     store: Store | None = None
+    sources: Sequence[str | Store | Directory] = ()
+    """Those of a fetch, which has neither a `peer` nor a `store`."""
     started: bool = False
     """Whether it was given an extent. Only a queued receive was not."""
     hold: Hold | None = None

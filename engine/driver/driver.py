@@ -15,6 +15,7 @@ from kvferry.engine.planes.connections import Connections
 from kvferry.engine.protocol import actions as a
 from kvferry.engine.protocol.messages import Message
 from kvferry.engine.protocol.node import Node
+from kvferry.engine.sources.hints import Directories
 from kvferry.engine.sources.server import StoreServer
 from kvferry.transport.channel import ControlSockets
 
@@ -39,12 +40,14 @@ class Driver:
         connections: Connections,
         copies: CopyQueue,
         stores: StoreServer,
+        directories: Directories,
         transfers: Transfers,
         on_crash: Callable[[], None],
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._node, self._inbox, self._sockets, self._connections = node, inbox, sockets, connections
         self._copies, self._stores, self._transfers, self._on_crash = copies, stores, transfers, on_crash
+        self._directories = directories
         self._outbox: dict[int, list[Message]] = {}
         self._attaching: dict[int, asyncio.Task[None]] = {}
         self._timer: asyncio.TimerHandle | None = None
@@ -102,6 +105,8 @@ class Driver:
                 self._stores.revoke(action.key)
             case a.SavePrefix():
                 self._stores.save(action)
+            case a.Locate():
+                self._directories.locate(action)
             case a.Dial():
                 self._sockets.dial(action.link, action.address)
             case a.Attach():

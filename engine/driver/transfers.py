@@ -19,9 +19,13 @@ from kvferry.engine.driver.meta import unpack_meta
 from kvferry.engine.driver.occupancy import Occupancy
 from kvferry.engine.extent import BlockOwner, Blocks, Snapshot
 from kvferry.engine.layout.pool import KVPool
-from kvferry.engine.protocol.actions import Finish, Settled
+from kvferry.engine.protocol.actions import Finish, Hints, Settled
 from kvferry.engine.protocol.messages import Key, Outcome, Role
 from kvferry.engine.protocol.node import Node
+from kvferry.engine.reuse.shared import HostBlocks
+from kvferry.engine.sources.directory import Directory
+from kvferry.engine.sources.hints import Directories
+from kvferry.engine.sources.interface import Store
 from kvferry.engine.sources.server import StoreServer
 from kvferry.engine.sources.tail import copy_tail
 from kvferry.engine.telemetry.reporting import Reporter
@@ -32,13 +36,22 @@ class Transfers:
     """A call that raises has changed nothing."""
 
     def __init__(
-        self, pool: KVPool, node: Node, inbox: Inbox, gate: StreamGate, stores: StoreServer, reporter: Reporter
+        self,
+        pool: KVPool,
+        node: Node,
+        inbox: Inbox,
+        gate: StreamGate,
+        stores: StoreServer,
+        directories: Directories,
+        host: HostBlocks | None,
+        reporter: Reporter,
     ) -> None:
+        self._directories, self._host = directories, host
         self._pool, self._node, self._inbox = pool, node, inbox
         self._gate, self._stores, self._reporter = gate, stores, reporter
         self._occupancy = Occupancy(pool)
-        self._rounds: dict[int, asyncio.Future[list[int]]] = {}
-        self._round_numbers = itertools.count()
+        self._rounds: dict[tuple[int, bool], asyncio.Future[list[int]]] = {}  # by number, and whether of a scrub
+        self._round_numbers = {scrub: itertools.count() for scrub in (False, True)}
         self.pending: dict[Key, ActiveTransfer] = {}
 
     # The caller's side.
@@ -85,6 +98,19 @@ class Transfers:
             held = None if transfer.hold is None else transfer.hold.snapshot
             self._tell(transfer, self._node.receive, transfer.key.id, transfer.peer, held, incarnation)
 
+    def fetch(self, transfer: ActiveTransfer, owner: BlockOwner) -> None:
+        self._pool.claim()
+        if self._admit(transfer, owner, owner.snapshot(self._pool)):
+            assert transfer.hold is not None
+            sources = [self._named(transfer.key, source) for source in transfer.sources]
+            self._stores.expect(transfer.key, transfer.hold.snapshot)
+            self._tell(transfer, self._node.fetch, transfer.key.id, sources, transfer.hold.snapshot)
+
+    def _named(self, key: Key, source: str | Store | Directory) -> str | Hints:
+        if isinstance(source, Directory):
+            return Hints(source.address, source)
+        return source if isinstance(source, str) else self._stores.attach(key, source)
+
     def start(self, transfer: ActiveTransfer, owner: BlockOwner) -> None:
         snapshot = self._hold(transfer, owner, owner.snapshot(self._pool))
         self._stores.expect(transfer.key, snapshot)
@@ -98,14 +124,19 @@ class Transfers:
     def new_epoch(self) -> None:
         self._flush()
         self._inbox.call(self._node.new_epoch, self._pool.spec)
+        self._directories.new_epoch()
 
     async def settle(self, finished: Sequence[ActiveTransfer]) -> list[ActiveTransfer]:
         """Those of these that have ended on every rank."""
         by_tag = {_tag(transfer): transfer for transfer in finished}
-        agreed: asyncio.Future[list[int]] = asyncio.get_running_loop().create_future()
-        self._rounds[number := next(self._round_numbers)] = agreed
-        self._inbox.call(self._node.settle, number, list(by_tag))
-        return [by_tag[tag] for tag in await agreed if tag in by_tag]
+        return [by_tag[tag] for tag in await self.agree(list(by_tag), scrub=False) if tag in by_tag]
+
+    def agree(self, tags: list[int], *, scrub: bool) -> asyncio.Future[list[int]]:
+        """The tags that every rank has or, for a scrub, that any has."""
+        number = next(self._round_numbers[scrub])
+        agreed = self._rounds[number, scrub] = asyncio.get_running_loop().create_future()
+        self._inbox.call(self._node.settle, number, tags, scrub)
+        return agreed
 
     async def cancel_all(self, wait_s: float) -> None:
         """For closing. If rank 0 does not confirm the cancels in this time, leave the group."""
@@ -124,18 +155,19 @@ class Transfers:
         """End whatever the protocol has not, once no copy can run any more."""
         for transfer in list(self.pending.values()):
             self._end(self.pending.pop(transfer.key), Outcome(0, reason, "the engine has stopped"))
-        for number in list(self._rounds):
-            self.settled(Settled(number, []))
+        for number, scrub in list(self._rounds):
+            self.settled(Settled(number, [], scrub))
 
     # The protocol's side.
 
     def finish(self, finish: Finish) -> None:
         self._gate.forget(finish.key)
+        self._directories.forget(finish.key)
         self._stores.detach(finish.key, finish.outcome)
         self._end(self.pending.pop(finish.key), finish.outcome, finish)
 
     def settled(self, settled: Settled) -> None:
-        if not (agreed := self._rounds.pop(settled.round)).done():
+        if not (agreed := self._rounds.pop((settled.round, settled.scrub))).done():
             agreed.set_result(settled.tags)
 
     def _admit(self, transfer: ActiveTransfer, owner: BlockOwner | None, snapshot: Snapshot | None) -> bool:
@@ -160,10 +192,19 @@ class Transfers:
 
     def _hold(self, transfer: ActiveTransfer, owner: BlockOwner, snapshot: Snapshot) -> Snapshot:
         writing = transfer.key.role is Role.RECEIVE
-        if writing and snapshot.fill_from and transfer.store is not None:
+        if (
+            writing
+            and snapshot.fill_from
+            and any(isinstance(each, Store) for each in (transfer.store, *transfer.sources))
+        ):
             raise ValueError("a store keeps only a window's last tokens, so it can't fill an extent with whole_blocks")
         tokens, ready = (len(snapshot.prompt), None) if writing else (transfer.length, transfer.ready)
         use = self._occupancy.check(snapshot, tokens, writing=writing, ready=ready)
+        if self._host is not None and not snapshot.tracked:
+            recorded = None if writing else self._host.recorded(snapshot, transfer.ready)
+            snapshot = replace(snapshot, keeps_digests=True, recorded=recorded)
+        elif not writing and (recorded := owner.recorded()) is not None:
+            snapshot = replace(snapshot, recorded=recorded)
         if transfer.store is not None and not writing:  # now, before the model can take another step
             last_entry = transfer.store.last_entry(transfer.length)
             snapshot = replace(snapshot, tail=copy_tail(self._pool, snapshot, last_entry))
@@ -192,6 +233,10 @@ class Transfers:
         if (hold := transfer.hold) is not None:
             self._occupancy.leave(hold.use)
             if hold.use.writing:
+                if finish is not None and finish.arrived and tokens > hold.snapshot.valid:
+                    hold.owner.arrived(finish.arrived, tokens)
+                    if self._host is not None and not hold.snapshot.tracked:
+                        self._host.arrived(hold.snapshot, finish.arrived, tokens)
                 hold.owner.received(self._pool, hold.snapshot, verdict)
                 lacked = range(hold.snapshot.valid, len(hold.snapshot.prompt))
             else:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from types import MappingProxyType
 
 from kvferry.engine.copy.memory import Mapped, Origin, PeerRegion, Region, Staged
 from kvferry.engine.copy.queue import Arrival
@@ -30,16 +32,25 @@ class Connection(ABC):
 
 
 class MappedConnection(Connection):
-    """To staging that is mapped in this process. With a mapped pool, chunks are read from that instead."""
+    """To staging that is mapped in this process. With a mapped pool, chunks are read from that instead.
+
+    `elsewhere` has, by their numbers, the chunks that lie in other memory of this process.
+    """
 
     in_place = True
 
-    def __init__(self, plane: str, staging: Region | PeerRegion, pool: Mapped | None = None) -> None:
-        self.plane, self._staging, self._pool = plane, staging, pool
+    def __init__(
+        self,
+        plane: str,
+        staging: Region | PeerRegion,
+        pool: Mapped | None = None,
+        elsewhere: Mapping[int, Mapped] = MappingProxyType({}),
+    ) -> None:
+        self.plane, self._staging, self._pool, self._elsewhere = plane, staging, pool, elsewhere
         self.area = staging_area(on_device=staging.on_device) if pool is None else Area.POOL
 
     def read(self, job: Scatter) -> asyncio.Future[Arrival]:
-        return _arrived(self._pool or Staged(self._staging, job.result.offset))
+        return _arrived(self._elsewhere.get(job.result.chunk) or self._pool or Staged(self._staging, job.result.offset))
 
     def read_staging(self, offset: int, size_bytes: int) -> asyncio.Future[Arrival]:
         return _arrived(Staged(self._staging, offset))

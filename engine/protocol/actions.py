@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from msgspec import Struct
 
-from kvferry.engine.extent import Snapshot
+from kvferry.engine.extent import Prompt, Snapshot
+from kvferry.engine.index import Arrived
 from kvferry.engine.layout.plan import Route
 from kvferry.engine.layout.shard import Shard
 from kvferry.engine.layout.spec import CacheSpec
@@ -57,11 +60,15 @@ class Job(Struct, frozen=True, eq=False):
 
 
 class Gather(Job, frozen=True):
-    """Digest the rows of a chunk, and copy them to this offset in the area if that is staging."""
+    """Digest the rows of a chunk, and copy them to this offset in the area if that is staging.
+
+    The digests of the `margins`, which are not copied, follow those of the rows.
+    """
 
     chunk: int
     area: Area
     offset: int | None
+    margins: tuple[Job, ...] = ()
 
 
 class Scatter(Job, frozen=True):
@@ -69,10 +76,29 @@ class Scatter(Job, frozen=True):
 
     link: int
     result: Result
+    by_head: bool = False
 
 
 class Audit(Job, frozen=True):
     """Digest the rows from the pages again."""
+
+    by_head: bool = False
+
+
+class Hints(NamedTuple):
+    """A directory among the sources of a fetch. The core does not look into `directory`."""
+
+    address: str
+    directory: object
+
+
+class Locate(NamedTuple):
+    """Ask a directory which peers hold more of a prompt than its first `have` tokens, then call `Node.located`."""
+
+    key: Key
+    hints: Hints
+    prompt: Prompt
+    have: int
 
 
 class SavePrefix(NamedTuple):
@@ -90,6 +116,19 @@ class Revoke(NamedTuple):
     key: Key
 
 
+@dataclass
+class SourceUse:
+    """What one fetch got from one source on this rank. `failed` says that the source was dead, slow or wrong."""
+
+    address: str
+    hit: bool = False
+    tokens: int = 0
+    size_bytes: int = 0
+    seconds: float = 0.0
+    bad_blocks: int = 0
+    failed: bool = False
+
+
 class Finish(NamedTuple):
     """The transfer has its outcome, and nothing touches its pages any more. `history` is when it entered each state."""
 
@@ -98,11 +137,14 @@ class Finish(NamedTuple):
     outcome: Outcome
     size_bytes: int
     history: list[tuple[State, float]]
+    arrived: Sequence[Arrived] = ()
+    sources: Sequence[SourceUse] = ()
 
 
 class Settled(NamedTuple):
     round: int
     tags: list[int]
+    scrub: bool = False
 
 
-Action: TypeAlias = Dial | Hangup | Send | Attach | Job | SavePrefix | Revoke | Finish | Settled
+Action: TypeAlias = Dial | Hangup | Send | Attach | Job | SavePrefix | Locate | Revoke | Finish | Settled

@@ -34,10 +34,15 @@ class Config:
     timeout_s: float
     lease_s: float
     max_repairs: int
+    source_timeout_s: float = limits.SOURCE_TIMEOUT_S
     chunk_bytes: int = limits.CHUNK_BYTES
     direct_chunk_bytes: int = 0  # what chunks from a mapped pool may grow to
     device_chunk_bytes: int = 0  # the size of those that another GPU reads in place
     staging_areas: frozenset[Area] = frozenset({Area.HOST_STAGING})
+
+    @property
+    def group_address(self) -> str:
+        return self.leader if self.leader and not self.leader.endswith((":0", ":*")) else self.address
 
     @cached_property
     def member(self) -> Member:

@@ -17,6 +17,7 @@ from typing import TypeAlias
 class State(StrEnum):
     QUEUED = auto()
     CONNECTING = auto()
+    ASKING = auto()
     OFFERED = auto()
     COPYING = auto()
     SUSPECT = auto()
@@ -34,6 +35,7 @@ PHASES = {state: state for state in State} | {State.SUSPECT: State.COPYING}
 class Event(StrEnum):
     START = auto()  # the caller gave an extent
     FETCH = auto()  # an attempt begins
+    NEXT = auto()  # a fetch has finished with one source
     RESTART = auto()  # a store has fewer tokens than were asked for, so all is fetched anew
     MISMATCH = auto()  # something failed a check
     AUDIT = auto()  # a suspect attempt has ended
@@ -81,6 +83,20 @@ RECEIVE: Table = {
     (State.AUDITING, Event.DECIDED): State.CLOSING,
     **_WRITING,
     (State.VOTED, Event.START): State.VOTED,
+    **_ENDING,
+}
+
+FETCH: Table = {
+    (State.ASKING, Event.FETCH): State.COPYING,
+    (State.ASKING, Event.JUDGED): State.VOTED,
+    (State.ASKING, Event.ABORT): State.DRAINING,
+    (State.ASKING, Event.DECIDED): State.CLOSING,
+    (State.COPYING, Event.NEXT): State.ASKING,
+    (State.COPYING, Event.AUDIT): State.AUDITING,
+    (State.AUDITING, Event.NEXT): State.ASKING,
+    (State.AUDITING, Event.ABORT): State.DRAINING,
+    (State.AUDITING, Event.DECIDED): State.CLOSING,
+    **{pair: state for pair, state in _WRITING.items() if pair != (State.COPYING, Event.JUDGED)},
     **_ENDING,
 }
 

@@ -16,6 +16,15 @@ MAX_RANKS = 1024
 MAX_EVIDENCE = 8
 MAX_DETAIL_CHARS = 1000
 
+MAX_SOURCES = 1024
+MAX_KEYS = 1 << 18
+"""How many of its blocks a peer is asked for at once, so that their keys fit a frame."""
+
+MAX_IDLE_PEERS = 64
+"""Peers that only fetches have used, and that stay connected while none does."""
+
+SOURCE_TIMEOUT_S = 2.0
+
 CHUNK_BYTES = 16 << 20
 DIRECT_CHUNK_BYTES = 64 << 20
 """A chunk costs each side about 0.25 ms besides its copy. Those that need no staging grow to this, to spread that."""

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 from kvferry.engine.verdict import Evidence, Reason
 from kvferry.transport.codec import Array, Codec, Count, Record, Seconds, Text
 
-WIRE_VERSION = 3
+WIRE_VERSION = 4
 
 
 class Role(StrEnum):
@@ -114,11 +114,40 @@ class Release(Record, frozen=True, tag=6):
     outcome: Outcome
 
 
+class Find(Record, frozen=True, tag=7):
+    """Ask what a rank shares of a prompt, beyond its first `have` tokens.
+
+    `tags` has the tag of each longer prefix that ends at a multiple of the sender's `grain`.
+    """
+
+    id: Text
+    fingerprint: Text
+    attempt: Count
+    have: Count
+    tags: bytes
+
+
+class Read(Fetch, frozen=True, tag=8):
+    """A fetch of shared blocks. Its `key` has the whole key for each tag of a `Find`, up to `tokens`."""
+
+    have: Count
+
+
+class EndRead(Record, frozen=True, tag=9):
+    """This rank has finished with a peer's shared blocks, or with a store."""
+
+    id: Text
+    outcome: Outcome
+
+
 # From a sender to a receiver.
 
 
 class Welcome(Record, frozen=True, tag=10):
-    """Only rank 0 lists `members`. `access` tells the receiver's planes how to reach the bytes."""
+    """Only rank 0 lists `members`. `access` tells the receiver's planes how to reach the bytes.
+
+    Each block that it shares ends at a multiple of `grain` tokens. That is 0 if it shares none.
+    """
 
     incarnation: Count
     single_use: bool  # its port was drawn at random, so the sender will not come back to it
@@ -126,6 +155,7 @@ class Welcome(Record, frozen=True, tag=10):
     members: Array[Member]
     lease_s: Seconds
     access: bytes
+    grain: Count = 0
 
 
 class Result(Record, frozen=True, tag=11):
@@ -170,6 +200,14 @@ class Bye(Record, frozen=True, tag=14):
 
     reason: Reason
     detail: Text
+
+
+class Found(Record, frozen=True, tag=15):
+    """`ends` has a byte for each tag, which is 1 if the rank can serve that prefix. Zeros at the end are left out."""
+
+    id: Text
+    attempt: Count
+    ends: bytes
 
 
 # Between rank 0 and the other ranks of a group.
@@ -236,9 +274,13 @@ class Settle(Record, frozen=True, tag=25):
     tags: bytes
 
 
-ToSender: TypeAlias = Hello | Claim | Fetch | Ack | Renew | Release
-ToReceiver: TypeAlias = Welcome | Result | Done | Refuse | Bye
-InGroup: TypeAlias = Join | Joined | Vote | Decision | Broken | Settle
+class Scrub(Settle, frozen=True, tag=26):
+    """The prefixes that a rank has found damaged or, from rank 0, those that any rank has."""
+
+
+ToSender: TypeAlias = Hello | Claim | Fetch | Ack | Renew | Release | Find | Read | EndRead
+ToReceiver: TypeAlias = Welcome | Result | Done | Refuse | Bye | Found
+InGroup: TypeAlias = Join | Joined | Vote | Decision | Broken | Settle | Scrub
 Message: TypeAlias = ToSender | ToReceiver | InGroup
 
 CODEC: Codec[Message] = Codec(WIRE_VERSION, Message)

@@ -6,13 +6,15 @@ Set the time, report calls and events, then carry out `take_actions()` and wake 
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Sequence
 from functools import partial
 
 from kvferry.engine.extent import Snapshot
+from kvferry.engine.index import BlockIndex
 from kvferry.engine.layout.spec import CacheSpec
 from kvferry.engine.protocol import limits
 from kvferry.engine.protocol import messages as m
-from kvferry.engine.protocol.actions import Action, Gather, Job
+from kvferry.engine.protocol.actions import Action, Gather, Hints, Job
 from kvferry.engine.protocol.context import Config, Context
 from kvferry.engine.protocol.group.barrier import Barrier
 from kvferry.engine.protocol.group.membership import Membership
@@ -20,6 +22,7 @@ from kvferry.engine.protocol.group.settle import Settlement
 from kvferry.engine.protocol.lifecycle import State
 from kvferry.engine.protocol.messages import Decision, Key, Message, Outcome, Role
 from kvferry.engine.protocol.receive.receive import Receive
+from kvferry.engine.protocol.receive.search import Search
 from kvferry.engine.protocol.receive.senders import Reading, Senders
 from kvferry.engine.protocol.send.offer import Offer
 from kvferry.engine.protocol.send.save import Save
@@ -30,14 +33,16 @@ from kvferry.kernels.table import Digests
 
 
 class Node:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, shared: BlockIndex | None = None) -> None:
+        """Peers may read the blocks in `shared`."""
         self.context = context = Context(config)
         self.transfers: dict[Key, Transfer] = {}
         self.group = Membership(context, self._group_changed)
         self.barrier = Barrier(context, self.group, self._decided)
         self.settlement = Settlement(context, self.group)
+        self.scrubs = Settlement(context, self.group, scrub=True)
         self.senders = Senders(context)
-        self.server = OfferServer(context, self.group, self.barrier, self.transfers)
+        self.server = OfferServer(context, self.group, self.barrier, self.transfers, shared)
         self._used: OrderedDict[Key, None] = OrderedDict()
 
     def set_time(self, now_s: float) -> None:
@@ -61,7 +66,8 @@ class Node:
         return {
             "transfers": len(self.transfers),
             "polls": len(self.barrier.polls),
-            "rounds": self.settlement.pending,
+            "rounds": self.settlement.pending + self.scrubs.pending,
+            "reads": len(server.shared.reads),
             "receives": sum(len(sender.users) for sender in senders),
             "claims": sum(len(client.offers) for client in server.clients.values()),
             "parked": len(server.parked),
@@ -75,6 +81,11 @@ class Node:
 
     def used(self, key: Key) -> bool:
         return key in self.transfers or key in self._used
+
+    def fetching(self, key: Key) -> bool:
+        """It changes nothing, so any thread may ask."""
+        offer = self.transfers.get(key)
+        return isinstance(offer, Offer) and offer.state is State.COPYING
 
     def send(self, transfer_id: str, snapshot: Snapshot, ready: int, meta: bytes | None) -> None:
         key = Key(Role.SEND, transfer_id)
@@ -106,6 +117,13 @@ class Node:
         receive = self.transfers.get(Key(Role.RECEIVE, transfer_id))
         if isinstance(receive, Receive):
             receive.start(snapshot)
+
+    def fetch(self, transfer_id: str, sources: Sequence[str | Hints], snapshot: Snapshot) -> None:
+        """A source is the address of a peer, or of a store that has been added."""
+        key = Key(Role.RECEIVE, transfer_id)
+        search = Search(self.context, self.barrier, key, self._finished, self.group, self.senders, snapshot)
+        if self._admit(search):
+            search.start(sources)
 
     def add_store(self, address: str, spec: CacheSpec) -> int:
         """Returns the link on which the store is asked, and answers."""
@@ -141,12 +159,13 @@ class Node:
         """The pool's cache was cleared, or its weights became those that `spec` names."""
         why = "cleared its cache" if spec.model == self.context.spec.model else "changed its weights"
         self.context.spec = spec
+        self.server.shared.new_epoch()
         for key in list(self.transfers):
             self.cancel(key, why)
 
-    def settle(self, number: int, tags: list[int]) -> None:
-        """Every rank numbers its rounds from 0."""
-        self.settlement.begin(number, tags)
+    def settle(self, number: int, tags: list[int], scrub: bool = False) -> None:
+        """Every rank numbers its rounds from 0, and those of its scrubs apart from the others."""
+        (self.scrubs if scrub else self.settlement).begin(number, tags)
 
     def leave(self, detail: str) -> None:
         """Stop waiting for the other ranks, and fail whatever is pending."""
@@ -187,8 +206,16 @@ class Node:
             self.server.chunks.gathered(job, digests)
         else:
             receive = self.transfers[job.key]
-            assert isinstance(receive, Receive)
+            assert isinstance(receive, Receive | Search)
             receive.copied(job, digests)
+
+    def located(self, key: Key, addresses: Sequence[str]) -> None:
+        if isinstance(search := self.transfers.get(key), Search):
+            search.located(addresses)
+
+    def recorded(self) -> None:
+        """Shared blocks have got their digests."""
+        self.server.shared.recorded()
 
     def saved(self, key: Key, outcome: Outcome, size_bytes: int) -> None:
         save = self.transfers[key]
@@ -202,6 +229,8 @@ class Node:
                 self.barrier.on_vote(link, message)
             case m.Decision() if not leads:
                 self.barrier.on_decision(message)
+            case m.Scrub():
+                self.scrubs.on_settle(link, message)
             case m.Settle():
                 self.settlement.on_settle(link, message)
             case m.Joined() if not leads:
@@ -212,11 +241,11 @@ class Node:
                 self.context.drop()
 
     def _from_sender(self, link: int, message: Message) -> None:
-        sender, rank = self.senders.by_link[link]
-        sender.heard_s[rank] = self.context.now_s
+        sender, rank = self.senders.heard(link)
         match message:
             case m.Result() | m.Done() | m.Refuse():
                 receive = self.transfers.get(Key(Role.RECEIVE, message.id))
+                receive = receive.part if isinstance(receive, Search) else receive
                 if not isinstance(receive, Receive) or receive.sender is not sender:
                     self.context.counters["frames_late"] += 1
                     if isinstance(message, m.Result):
@@ -227,6 +256,9 @@ class Node:
                     receive.on_done(rank, message)
                 else:
                     receive.on_refuse(message)
+            case m.Found():
+                if isinstance(search := self.transfers.get(Key(Role.RECEIVE, message.id)), Search):
+                    search.on_found(sender, rank, message)
             case m.Welcome():
                 self.senders.on_welcome(link, message)
             case m.Bye():
@@ -268,6 +300,7 @@ class Node:
         self.server.greet()
         if (broken := self.group.broken) is None:
             self.settlement.resume()
+            self.scrubs.resume()
             for sender in self.senders.all():
                 sender.wake()
             return
@@ -277,3 +310,4 @@ class Node:
         for transfer_id in list(self.server.parked):
             self.server.offered(transfer_id)
         self.settlement.abandon()
+        self.scrubs.abandon()

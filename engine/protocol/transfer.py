@@ -98,6 +98,9 @@ class Transfer:
         """Act on the group's decision, and return this rank's outcome."""
         return decision.outcome
 
+    def finish(self, decision: Decision) -> Finish:
+        return Finish(self.key, decision.number, decision.outcome, self.size_bytes, self._history)
+
     def waiting_for(self) -> str:
         raise NotImplementedError
 
@@ -117,6 +120,5 @@ class Transfer:
         if self._decision is None:
             self.vote()
         else:
-            number, outcome = self._decision.number, self._decision.outcome
-            self.context.actions.append(Finish(self.key, number, outcome, self.size_bytes, self._history))
+            self.context.actions.append(self.finish(self._decision))
             self._on_done(self.key)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 
 class PoolExhausted(RuntimeError):
@@ -13,8 +13,9 @@ class PoolExhausted(RuntimeError):
 class Allocator:
     """A block is free, pinned, or evictable: cached and pinned by nobody. Eviction is by order of release."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, evicted: Callable[[int], None]) -> None:
         self.count = count
+        self._evicted = evicted
         self._free = list(reversed(range(count)))
         self._pins: dict[int, int] = {}
         self._evictable: OrderedDict[int, None] = OrderedDict()
@@ -38,6 +39,7 @@ class Allocator:
         else:
             block, _ = self._evictable.popitem(last=False)
             del self._by_key[self._keys.pop(block)]
+            self._evicted(block)
         self._pins[block] = 1
         return block
 
@@ -54,11 +56,21 @@ class Allocator:
             else:
                 self._free.append(block)
 
-    def publish(self, key: Hashable, block: int) -> None:
-        """Share a pinned block under this key, unless another got there first."""
-        if key not in self._by_key:
-            self._by_key[key] = block
-            self._keys[block] = key
+    def publish(self, key: Hashable, block: int) -> bool:
+        """Share a pinned block under this key. False if another got there first."""
+        if key in self._by_key:
+            return False
+        self._by_key[key] = block
+        self._keys[block] = key
+        return True
+
+    def drop(self, block: int) -> None:
+        """Share a cached block no more. If it is pinned, it stays with its holders."""
+        del self._by_key[self._keys.pop(block)]
+        if block in self._evictable:
+            del self._evictable[block]
+            self._free.append(block)
+        self._evicted(block)
 
     def refresh(self, key: Hashable) -> None:
         """Make the block cached under this key the last to be evicted."""

@@ -6,15 +6,17 @@ names its path from the root. Blocks are released from the last to the first, so
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 from kvferry.engine.extent import HOLE, Extent, owner_of
+from kvferry.engine.index import BlockIndex, CachedBlock
 from kvferry.engine.layout.checks import MAX_TOKENS, as_int, int_array, int_list
-from kvferry.engine.layout.pool import KVPool
+from kvferry.engine.layout.pool import Epoch, KVPool
 from kvferry.engine.reuse.allocator import Allocator, PoolExhausted
 from kvferry.engine.reuse.keys import PrefixKeys
 from kvferry.engine.reuse.lookup import PrefixLookup
@@ -24,6 +26,13 @@ from kvferry.engine.reuse.windows import TrimmedWindow
 from kvferry.engine.verdict import Verdict
 
 _last_to_reserve: weakref.WeakKeyDictionary[KVPool, weakref.ref[PrefixCache]] = weakref.WeakKeyDictionary()
+
+
+class Scrubbed(NamedTuple):
+    """What a scrub found, over all groups. `dropped_blocks` counts the bad blocks and those that followed them."""
+
+    checked_blocks: int
+    dropped_blocks: int
 
 
 class PrefixCache:
@@ -37,19 +46,20 @@ class PrefixCache:
         if "chunked" in pool.spec.kinds or max(pool.block_parts.values()) > 1:
             raise ValueError("a pool with a chunked group or with `block_parts` needs its host's own block manager")
         self.pool = pool
-        self._paged = [group for group in pool.spec.groups if not group.rules.one_position]
-        self._windows = [group for group in self._paged if group.rules.slides]
+        self._windows = [group for group in pool.spec.groups if group.rules.slides]
         self._states = [group.name for group in pool.spec.groups if group.rules.one_position]
-        self._block_tokens = {group.name: pool.block_rows[group.name] * group.row_tokens for group in self._paged}
-        self._grain = math.gcd(*self._block_tokens.values()) or 1
-        spaces = {
-            space: Allocator(min(pool.block_counts[name] for name, own in pool.block_spaces.items() if own == space))
-            for space in pool.block_spaces.values()
-        }
+        self._index = BlockIndex(pool)
+        self._block_tokens, self._grain = self._index.block_tokens, self._index.grain
+        spaces = {}
+        for space in set(pool.block_spaces.values()):
+            names = [name for name, own in pool.block_spaces.items() if own == space]
+            spaces[space] = Allocator(
+                min(pool.block_counts[name] for name in names), partial(_evicted, self._index, names)
+            )
         self._blocks = {name: spaces[space] for name, space in pool.block_spaces.items()}
         self._lookup = PrefixLookup(pool.spec.groups, self._block_tokens, self._blocks)
-        self._rows = CachedRows(pool, self._block_tokens, self._blocks)
-        self._epoch = pool.epoch
+        self._rows = CachedRows(self._index, self._blocks)
+        self._requests: set[CachedRequest] = set()
         self._releases = Releases()
 
     @property
@@ -78,11 +88,11 @@ class PrefixCache:
         for option, value in ("trim_windows", trim_windows), ("reuse_rows", reuse_rows):
             if not isinstance(value, bool):
                 raise TypeError(f"{option} must be True or False, not {value!r:.40}")
-        request = CachedRequest(tokens, salt, self._grain, self.pool, self._release)
+        request = CachedRequest(tokens, salt, self._index, self._release)
         self._follow_pool()
         self._take_pool()
         self._reap()
-        request.epoch = self._epoch  # following the pool may have begun a new one
+        request.epoch = self._index.epoch  # following the pool may have begun a new one
         request.copy_in = self._rows.copy_in if reuse_rows else None
         for group in self._windows if trim_windows else ():
             name = group.name
@@ -97,6 +107,7 @@ class PrefixCache:
                 raise
             hit, cached = self._lookup.longest(request.keys, 0)  # without the hit's windows, it may fit
             self._allocate(request, hit, cached, inherit=trim_windows and reuse_rows)
+        self._requests.add(request)
         return Reservation(request)
 
     def prepare_step(self, extent: Extent, end: int) -> None:
@@ -163,9 +174,11 @@ class PrefixCache:
         if length == request.checkpoint.tokens:  # a commit that came first has cached the state of the drafts
             for name, slot in request.checkpoint.slots.items():
                 copy_blocks(self.pool, name, [(request.tables[name][0], slot)])
+                self._rewritten(name, [slot])
         request.tokens.cut(length)
         request.keys.cut(length)
         request.inherited = {}
+        request.forget_digests(request.valid)
         for name, size in self._block_tokens.items():
             self._give_back(request, name, request.tables[name].cut(-(-length // size)))
 
@@ -220,8 +233,12 @@ class PrefixCache:
                 "Their rows may have been written over another request's, so the cache has been cleared"
             )
         request.uncommitted = False
+        if start < end:
+            request.inherited = {} if end > valid else request.inherited
+            request.forget_digests(start)
+            for name, size in self._block_tokens.items() if start < valid else ():
+                self._rewritten(name, request.tables[name][start // size : -(-min(end, valid) // size)])
         if end > valid:
-            request.inherited = {}
             self._advance(request, end)
 
     def clear(self) -> None:
@@ -234,10 +251,34 @@ class PrefixCache:
     def _follow_pool(self) -> None:
         """An epoch can end on any thread, so the cache forgets its keys here, before it next uses one."""
         self.pool.claim()
-        if self._epoch.over:
-            self._epoch = self.pool.epoch
-            for blocks in self._blocks.values():
-                blocks.forget()
+        if self._index.epoch.over:
+            self._forget()
+
+    def _forget(self) -> None:
+        self._index.clear()
+        for blocks in self._blocks.values():
+            blocks.forget()
+
+    def _rewritten(self, name: str, blocks: Iterable[int]) -> None:
+        """Those of these blocks that are cached need new digests."""
+        cached = filter(None, (self._index.at(name, block) for block in blocks))
+        self._index.add([replace(each, digests=None, has_last_token=False, damaged=False) for each in cached])
+
+    def _drop(self, numbers: Collection[int]) -> Scrubbed:
+        self._follow_pool()
+        self._reap()
+        checked, dropped = len(self._index.blocks()), self._index.with_followers(numbers)
+        places = {(block.group, block.id) for block in dropped}
+        for request in self._requests if dropped else ():
+            held = [
+                *request.checkpoint.slots.items(),
+                *((name, b) for name, ids in request.tables.items() for b in ids),
+            ]
+            if not places.isdisjoint(held):  # whatever it computes rests on them
+                request.epoch = Epoch(over=True)
+        for block in dropped:
+            self._blocks[block.group].drop(block.id)
+        return Scrubbed(checked, len(dropped))
 
     def _take_pool(self) -> None:
         """Two caches of one pool hand out the same blocks, so the last one must give up all that it has in them."""
@@ -250,8 +291,7 @@ class PrefixCache:
         self._reap()
         if any(blocks.available < blocks.count for blocks in self._blocks.values()):
             raise RuntimeError("another PrefixCache of this pool has extents in use; release them first, or use it")
-        for blocks in self._blocks.values():
-            blocks.forget()
+        self._forget()
 
     def _own(self, extent: Extent) -> CachedRequest:
         request = owner_of(extent) if isinstance(extent, Extent) else None
@@ -358,9 +398,13 @@ class PrefixCache:
         request.checkpoint = Checkpoint(stop, slots, dict(request.held_from))
 
     def _publish(self, request: CachedRequest, name: str, indices: range) -> None:
+        size, keys, added = self._block_tokens[name], request.keys, []
         for index in indices:
-            if (block := request.tables[name][index]) != HOLE:
-                self._blocks[name].publish((name, request.keys.at((index + 1) * self._block_tokens[name])), block)
+            block, end = request.tables[name][index], (index + 1) * size
+            if block != HOLE and self._blocks[name].publish((name, key := keys.at(end)), block):
+                digests, last = request.digests.pop((name, index), None), end == len(request.tokens)
+                added.append(CachedBlock(name, block, index, end, key, keys.at(end - size), digests, last))
+        self._index.add(added)
 
     def _save_state(self, request: CachedRequest, key: bytes) -> dict[str, int] | None:
         """Cache a copy of the state, since the request goes on changing its own. None if there is no room."""
@@ -373,6 +417,8 @@ class PrefixCache:
                 slot = blocks.take()
                 copy_blocks(self.pool, name, [(request.tables[name][0], slot)])
                 blocks.publish((name, key), slot)
+                digests = request.digests.pop((name, 0), None)
+                self._index.add([CachedBlock(name, slot, 0, request.valid, key, b"", digests)])
             else:
                 self._unpin_slots(slots)
                 return None
@@ -398,6 +444,7 @@ class PrefixCache:
             self._free(request)
 
     def _free(self, request: CachedRequest) -> None:
+        self._requests.remove(request)
         self._unpin_slots(request.checkpoint.slots)
         self._unpin_slots({name: request.tables[name][0] for name in self._states})
         for name, block in request.kept_blocks:
@@ -415,3 +462,19 @@ class PrefixCache:
                     # If another request's copy won, it must outlive the blocks that this one cached after it.
                     if index * size <= shared[name]:
                         blocks.refresh((name, request.keys.at(index * size)))
+
+
+def index_of(cache: PrefixCache) -> BlockIndex:
+    if not isinstance(cache, PrefixCache):
+        raise TypeError(f"expected a PrefixCache, not {type(cache).__name__}")
+    return cache._index  # noqa: SLF001
+
+
+def drop_prefixes(cache: PrefixCache, numbers: Collection[int]) -> Scrubbed:
+    """End a scrub: forget these prefixes, and all that continue them."""
+    return cache._drop(numbers)  # noqa: SLF001
+
+
+def _evicted(index: BlockIndex, groups: Iterable[str], block: int) -> None:
+    for name in groups:
+        index.remove(name, block)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NoReturn, Self
 
 import numpy as np
 
 from kvferry.engine.extent import BlockOwner, Extent, Prompt, Snapshot
+from kvferry.engine.index import Arrived, BlockIndex, Recorded
 from kvferry.engine.layout.checks import int_list
 from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.reuse.keys import PrefixKeys
@@ -32,11 +33,12 @@ class CachedRequest(BlockOwner):
     """What a PrefixCache knows of one reserved extent. Only the cache and the engine see it."""
 
     def __init__(
-        self, tokens: Iterable[int], salt: bytes, grain: int, pool: KVPool, on_release: Callable[[CachedRequest], None]
+        self, tokens: Iterable[int], salt: bytes, index: BlockIndex, on_release: Callable[[CachedRequest], None]
     ) -> None:
+        pool, self._index = index.pool, index
         self.tokens = SealedList(int_list("tokens", tokens))
         self.salt = Prompt((), salt).salt
-        self.keys = PrefixKeys(self.tokens, salt, grain)
+        self.keys = PrefixKeys(self.tokens, salt, index.grain)
         self.tables = SealedDict({group.name: SealedList() for group in pool.spec.groups})
         self.pool = pool
         self.epoch = pool.epoch
@@ -48,6 +50,7 @@ class CachedRequest(BlockOwner):
         self.checkpoint = Checkpoint()
         self.copy_in: Callable[[CachedRequest], dict[str, int]] | None = None
         self.inherited: dict[str, set[int]] = {}  # the indices of blocks that came with their rows
+        self.digests: dict[tuple[str, int], bytes] = {}  # by group and index, of blocks that were not computed here
         self.trimmed: dict[str, TrimmedWindow] = {}
         self.sent_tokens = 0
         # Ranks see a send end at different times, and must free alike. So the blocks that one listed stay to the end.
@@ -75,6 +78,13 @@ class CachedRequest(BlockOwner):
         if self.sends and self.pool.spec.resume.rewritten:
             raise ValueError("a send is still reading state that the next token overwrites; wait for its handle first")
 
+    def forget_digests(self, start: int) -> None:
+        """The rows from this token on are written anew."""
+        sizes = self._index.block_tokens
+        for name, index in [each for each in self.digests if each[1] >= start // sizes.get(each[0], start + 1)]:
+            if index not in self.inherited.get(name, ()):
+                del self.digests[name, index]
+
     def snapshot(self, pool: KVPool) -> Snapshot:
         self.require_open()
         if pool is not self.pool:
@@ -94,6 +104,7 @@ class CachedRequest(BlockOwner):
             epoch=self.epoch,
             tracked=True,
             trimmed=bool(self.trimmed),
+            keeps_digests=True,
         )
 
     def offerable(self) -> int:
@@ -104,7 +115,18 @@ class CachedRequest(BlockOwner):
 
     def reuse_rows(self, snapshot: Snapshot) -> Snapshot:
         self.require_settled()
+        self.forget_digests(self.valid)
         return replace(snapshot, reused=reused) if self.copy_in and (reused := self.copy_in(self)) else snapshot
+
+    def recorded(self) -> Recorded | None:
+        """A host that neither shares nor scrubs need not say that it has computed a last token again."""
+        index, groups = self._index, self.pool.held_groups
+        cached = filter(None, (index.at(group.name, block) for group in groups for block in self.tables[group.name]))
+        known = (each for each in cached if each.digests and (index.watcher or not each.has_last_token))
+        return Recorded(index, blocks) if (blocks := {(each.group, each.index): each for each in known}) else None
+
+    def arrived(self, parts: Sequence[Arrived], tokens: int) -> None:
+        self.digests |= self._index.whole_blocks(parts, tokens)
 
     def began(self, *, writing: bool) -> None:
         if writing:

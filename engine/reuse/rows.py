@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from kvferry.engine.index import BlockIndex
 from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.reuse.allocator import Allocator
 from kvferry.engine.reuse.reservation import CachedRequest
@@ -21,8 +22,9 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16:
 class CachedRows:
     """For the groups that keep every row, where windows or state can cut a hit short."""
 
-    def __init__(self, pool: KVPool, block_tokens: Mapping[str, int], blocks: Mapping[str, Allocator]) -> None:
-        self._pool, self._block_tokens, self._blocks = pool, block_tokens, blocks
+    def __init__(self, index: BlockIndex, blocks: Mapping[str, Allocator]) -> None:
+        pool = self._pool = index.pool
+        self._index, self._block_tokens, self._blocks = index, index.block_tokens, blocks
         kept = (group.name for group in pool.spec.groups if group.rules.grows and not group.rules.rewritten)
         self.groups = [] if pool.spec.resume.grows else list(kept)
 
@@ -35,11 +37,13 @@ class CachedRows:
         cached = self._sources(request, name, first := len(table))
         for block in reversed(cached):  # a prefix is evicted from its end
             blocks.touch(block)
+        digests = self._digests(name, cached)
         taken = [blocks.take() for _ in range(count)]
         evicted = set(taken).intersection(cached) if inherit else set()
         others = (block for block in taken if block not in evicted)
         table.grow([*(block if block in evicted else next(others) for block in cached), *others])
         request.inherited[name] = {index for index, block in enumerate(cached, first) if block in evicted}
+        request.digests |= {place: words for place, words in digests.items() if place[1] in request.inherited[name]}
 
     def copy_in(self, request: CachedRequest) -> dict[str, int]:
         """Returns the rows that each group now holds. It changes no allocator, so ranks need not find the same."""
@@ -48,10 +52,17 @@ class CachedRows:
             first, table = request.valid // self._block_tokens[name], request.tables[name]
             if sources := self._sources(request, name, first):
                 pairs = zip(sources, table[first:], strict=False)
+                digests = self._digests(name, sources)
                 copy_blocks(self._pool, name, [(source, target) for source, target in pairs if source != target])
                 if sources == self._sources(request, name, first):  # or the cache's own thread has evicted some
                     reused[name] = (first + len(sources)) * self._pool.block_rows[name]
+                    request.digests |= digests
         return reused
+
+    def _digests(self, name: str, blocks: Sequence[int]) -> dict[tuple[str, int], bytes]:
+        """Rows keep their digests wherever they go."""
+        cached = filter(None, (self._index.at(name, block) for block in blocks))
+        return {(name, each.index): each.digests for each in cached if each.digests}
 
     def _sources(self, request: CachedRequest, name: str, first: int) -> list[int]:
         """The blocks that hold the prompt's rows from this index on, up to the last token's."""

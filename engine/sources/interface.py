@@ -8,20 +8,30 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Protocol
+from functools import lru_cache
+from itertools import islice
+from typing import NamedTuple, Protocol, TypeVar
 
-from kvferry.engine.copy.memory import Bytes
+from kvferry.engine.copy.memory import Bytes, Mapped
 from kvferry.engine.extent import Prompt, Snapshot
 from kvferry.engine.layout.plan import Route
 from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.layout.spec import CacheSpec
-from kvferry.kernels.table import Digests, Rows
+from kvferry.engine.protocol.limits import MAX_SOURCES
+from kvferry.kernels.table import Digests, Int64s, Rows
+from kvferry.transport.address import parse
+
+T = TypeVar("T")
 
 
 class Store(ABC):
     """What users pass as `source` or `to`. Stores that compare equal share an engine's threads and staging."""
 
     spec: CacheSpec
+    load_threads = 2  # with one, reading is the bottleneck: a load from the page cache takes a third longer
+    save_threads = 1
+    max_saves = 64
+    """Further saves wait their turn, so that the first ones of a flood end before their deadlines."""
 
     @property
     @abstractmethod
@@ -41,6 +51,24 @@ class Store(ABC):
         """Its writing side, for the rank that has this pool. Does not block."""
 
 
+check_address = lru_cache(1024)(parse)
+
+
+def checked_sources(sources: Iterable[T], *kinds: type) -> list[T]:
+    """Raises unless each is an address, or of one of these kinds."""
+    allowed = ", ".join(["address", *(kind.__name__ for kind in kinds)])
+    if isinstance(sources, str | bytes) or not isinstance(sources, Iterable):
+        raise TypeError(f"`sources` is a list, of {allowed}, and not a {type(sources).__name__}")
+    if len(listed := list(islice(sources, MAX_SOURCES + 1))) > MAX_SOURCES:
+        raise ValueError(f"at most {MAX_SOURCES} sources may be listed; a Directory picks among more")
+    for source in listed:
+        if isinstance(source, str):
+            check_address(source)
+        elif not isinstance(source, kinds):
+            raise TypeError(f"a source is one of {allowed}, and not a {type(source).__name__}")
+    return listed
+
+
 class Unreadable(Exception):
     """Stored rows are missing or damaged."""
 
@@ -50,6 +78,14 @@ class Damage(NamedTuple):
 
     intact_tokens: int
     dropped: int
+
+
+class InPlace(NamedTuple):
+    """Rows that the kernels can read where a store has them. Nothing holds them there, but their digests would fail."""
+
+    memory: Mapped
+    blocks: Int64s
+    digests: Digests
 
 
 class Source(Protocol):
@@ -65,10 +101,10 @@ class StoredPrefix(Protocol):
     def digest_rows(self, route: Route) -> int:
         """A read must end at a multiple of this many rows, or at the prefix's end. Does not block."""
 
-    def read(self, route: Route, rows: Rows, target: Bytes) -> Digests:
+    def read(self, route: Route, rows: Rows, target: Bytes) -> Digests | InPlace:
         """Fill `target` as [lane][row][head][item], and return the digests that were saved, as [cells, lanes].
 
-        Raises Unreadable.
+        Or else leave `target` alone, and say where the rows are. Raises Unreadable.
         """
 
     def mark_used(self) -> None:

@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 from functools import lru_cache, partial
 
 from kvferry.engine.copy.device import Device
-from kvferry.engine.extent import Snapshot, holds_rows
+from kvferry.engine.copy.memory import Mapped
+from kvferry.engine.extent import Snapshot
 from kvferry.engine.layout.plan import parse_route
 from kvferry.engine.protocol.context import Context, chunk_stop
-from kvferry.engine.protocol.messages import Ack, Done, Fetch, Message, Outcome, Refuse, Result
-from kvferry.engine.sources.interface import Source, StoredPrefix, Unreadable
+from kvferry.engine.protocol.messages import Ack, Done, EndRead, Fetch, Message, Outcome, Refuse, Result
+from kvferry.engine.sources.interface import InPlace, Store, StoredPrefix, Unreadable
 from kvferry.engine.sources.io_pool import IoPool
 from kvferry.engine.sources.turns import Turns
 from kvferry.engine.verdict import Reason
@@ -22,7 +23,6 @@ from kvferry.kernels.table import ALIGN_BYTES, Rows
 
 log = logging.getLogger("kvferry")
 
-_THREADS = 2  # with one, reading is the bottleneck: a load from the page cache takes a third longer
 _SLOTS = 8  # all of which one load may use, so that a thread finds its next read without waiting for the loop
 _MAX_ANSWERS = 64  # further loads wait their turn, so that the first ones of a flood end before their deadlines
 
@@ -53,22 +53,22 @@ class Loads:
         self,
         context: Context,
         device: Device,
-        source: Source,
-        address: str,
+        store: Store,
         reply: Callable[[Message], None],
         on_quiet: Callable[[], None],
     ) -> None:
         self._config = config = context.config
         self._counters = context.counters
-        self._source, self._address, self._reply = source, address, reply
+        self._source, self._address, self._reply = store.source(), store.address, reply
         slot_bytes = config.slot_bytes + -config.slot_bytes % ALIGN_BYTES
-        self._io = IoPool("load", _THREADS, device, _SLOTS * slot_bytes, on_quiet)
+        self._io = IoPool("load", store.load_threads, device, _SLOTS * slot_bytes, on_quiet)
         self._turns = Turns(_MAX_ANSWERS)
         self.staging = self._io.staging
         self._route = lru_cache(1024)(partial(parse_route, spec=config.spec, shard=config.shard))
         self._loads: dict[str, _Load] = {}
         self._numbers = itertools.count()
         self._staged: dict[int, tuple[str, int]] = {}  # the load and the offset of each chunk in staging
+        self.in_place: dict[int, Mapped] = {}  # where those chunks are that left their staging empty
         self._offsets: asyncio.LifoQueue[int] = asyncio.LifoQueue()  # the last one freed is still in the CPU's cache
         for slot in reversed(range(_SLOTS)):
             self._offsets.put_nowait(slot * slot_bytes)
@@ -86,6 +86,9 @@ class Loads:
             self._free(message.chunk)
         elif isinstance(message, Fetch) and (load := self._loads.get(message.id)):
             load.task = self._io.spawn(self._serve(load, _Answer(message)))
+        elif isinstance(message, EndRead) and (load := self._loads.get(message.id)):
+            self.forget(message.id, message.outcome)
+            self.expect(message.id, load.snapshot)  # its fetch may come back
 
     def forget(self, transfer_id: str, outcome: Outcome) -> None:
         """For a receive that has ended."""
@@ -102,6 +105,7 @@ class Loads:
         await self._io.close()
 
     def _free(self, number: int) -> None:
+        self.in_place.pop(number, None)
         if number in self._staged:
             self._offsets.put_nowait(self._staged.pop(number)[1])
 
@@ -124,7 +128,8 @@ class Loads:
     async def _answer(self, load: _Load, answer: _Answer) -> int:
         """Send what was asked for, or else return the fewer tokens that the receiver should ask for."""
         fetch, prefix = answer.fetch, load.prefix
-        find = partial(self._source.find, load.snapshot.prompt, usable=partial(self._fits, load.snapshot))
+        usable = partial(load.snapshot.has_blocks_for, block_rows=self._config.block_rows)
+        find = partial(self._source.find, load.snapshot.prompt, usable=usable)
         if prefix is not None and prefix.tokens == fetch.tokens:  # a repair: the store may be to blame
             if (intact := await self._drop_damaged(prefix, self._tokens_asked(fetch))) < fetch.tokens:
                 return (await self._io.run(find, intact)).tokens
@@ -148,7 +153,7 @@ class Loads:
             target, free = self._io.bytes[offset : offset + size], partial(self._offsets.put_nowait, offset)
             reading = self._io.run(prefix.read, route, rows, target, abandoned=free)
             try:
-                digests = await reading
+                found = await reading
             except BaseException as error:
                 if not reading.cancelled():  # or else the thread may still be writing there
                     free()
@@ -157,6 +162,10 @@ class Loads:
                 answer.unreadable = True
             else:
                 self._staged[number := next(self._numbers)] = fetch.id, offset
+                if isinstance(found, InPlace):
+                    self.in_place[number], blocks, digests = found.memory, found.blocks.tobytes(), found.digests
+                else:
+                    blocks, digests = b"", found
                 answer.size_bytes += size
                 self._reply(
                     Result(
@@ -169,7 +178,7 @@ class Loads:
                         digests=digests.tobytes(),
                         chunk=number,
                         offset=offset,
-                        blocks=b"",
+                        blocks=blocks,
                     )
                 )
 
@@ -187,14 +196,6 @@ class Loads:
     def _tokens_asked(self, fetch: Fetch) -> Iterator[range]:
         for span in fetch.spans:
             yield self._route(span.lanes).group.rules.tokens_of(range(span.start, span.stop), fetch.tokens)
-
-    def _fits(self, snapshot: Snapshot, tokens: int) -> bool:
-        """Whether the extent has blocks for the windows at this position."""
-        return all(
-            holds_rows(table, snapshot.lacking(group, tokens), self._config.block_rows[name])
-            for name, table in snapshot.tables.items()
-            if (group := snapshot.spec.group(name)).rules.slides
-        )
 
     async def _drop_damaged(self, prefix: StoredPrefix, suspects: Iterable[range]) -> int:
         damage = await self._io.run(prefix.drop_damaged, list(suspects))

@@ -24,7 +24,7 @@ from kvferry.engine.sources.loads import Loads
 from kvferry.engine.sources.saves import Saves
 from kvferry.transport.channel import Events
 
-MAX_IDLE_STORES = 2
+MAX_IDLE_STORES = 3
 """Stores that keep their threads and staging while no transfer uses them."""
 
 
@@ -57,7 +57,7 @@ class StoreServer:
         self._node, self._pool, self._device, self._copier, self._copies = node, pool, device, copier, copies
         self._connections, self._events, self._saved = connections, events, saved
         self._by_store: dict[Store, _Served] = {}
-        self._by_key: dict[Key, _Served] = {}
+        self._by_key: dict[Key, list[_Served]] = {}
         self._idle: OrderedDict[_Served, None] = OrderedDict()
         self._closing: set[asyncio.Future[Any]] = set()
         self._stopped = False
@@ -65,23 +65,23 @@ class StoreServer:
 
     def attach(self, key: Key, store: Store) -> str:
         """Keep a store open until `detach`, and return the address by which the protocol knows it. Does not block."""
-        served = self._by_key[key] = self._by_store.get(store) or self._open(store)
+        served = self._by_store.get(store) or self._open(store)
+        self._by_key.setdefault(key, []).append(served)
         served.users += 1
         self._idle.pop(served, None)
         return served.address
 
     def expect(self, key: Key, snapshot: Snapshot) -> None:
         """A transfer has its extent."""
-        if key.role is Role.RECEIVE and key in self._by_key:
-            self._by_key[key].loads.expect(key.id, snapshot)
+        for served in self._by_key.get(key, ()) if key.role is Role.RECEIVE else ():
+            served.loads.expect(key.id, snapshot)
 
     def detach(self, key: Key, outcome: Outcome) -> None:
-        if (served := self._by_key.pop(key, None)) is None:
-            return
-        if key.role is Role.RECEIVE:
-            served.loads.forget(key.id, outcome)
-        served.users -= 1
-        self._retire(served)
+        for served in self._by_key.pop(key, ()):
+            if key.role is Role.RECEIVE:
+                served.loads.forget(key.id, outcome)
+            served.users -= 1
+            self._retire(served)
 
     def send(self, link: int, messages: Sequence[Message]) -> None:
         for message in messages:
@@ -91,8 +91,8 @@ class StoreServer:
         self.by_link[request.link].saves.start(request)
 
     def revoke(self, key: Key) -> None:
-        if key in self._by_key:
-            self._by_key[key].saves.revoke(key)
+        for served in self._by_key.get(key, ()):
+            served.saves.revoke(key)
 
     async def close(self) -> None:
         self._stopped = True
@@ -119,12 +119,11 @@ class StoreServer:
         address = next(name for n in range(len(taken) + 1) if (name := f"{address}#{n}" if n else address) not in taken)
         link = self._node.add_store(address, store.spec)
         quiet = partial(self._fell_quiet, link)
-        loads = Loads(context, self._device, store.source(), store.address, partial(_reply, self._events, link), quiet)
-        sink = store.sink(self._pool)
-        saves = Saves(
-            context, self._pool, self._device, self._copier, self._copies, sink, store.address, self._saved, quiet
+        loads = Loads(context, self._device, store, partial(_reply, self._events, link), quiet)
+        saves = Saves(context, self._pool, self._device, self._copier, self._copies, store, self._saved, quiet)
+        self._connections.add(
+            link, MappedConnection(address.partition(":")[0], loads.staging, elsewhere=loads.in_place)
         )
-        self._connections.add(link, MappedConnection(address.partition(":")[0], loads.staging))
         served = self._by_store[store] = self.by_link[link] = _Served(store, address, link, loads, saves)
         return served
 

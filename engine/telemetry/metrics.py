@@ -30,6 +30,15 @@ _FAMILIES = {
     "frames_dropped_total": ("Frames that were malformed or out of place",),
     "connections_refused_total": ("Connections to a data plane that were turned away",),
     "files_damaged_total": ("Files of a store that were found missing or damaged",),
+    "blocks_damaged_total": ("Cached blocks of this rank that were found to differ from their digests",),
+    "blocks_evicted_in_read_total": ("Shared blocks that were overwritten while a peer's read digested them",),
+    "source_asks_total": ("Fetches that turned to a source", "source"),
+    "source_hits_total": ("Fetches that got tokens from a source, or peers from a directory", "source"),
+    "source_failures_total": ("Fetches for which a source was dead, slow, wrong or incompatible", "source"),
+    "source_tokens_total": ("Tokens that this rank fetched from a source and verified", "source"),
+    "source_bytes_total": ("Bytes of KV that this rank fetched from a source, repairs included", "source"),
+    "source_seconds_total": ("Time that fetches spent on a source, asking and reading", "source"),
+    "source_bad_blocks_total": ("Blocks that fetches found damaged in a source", "source"),
     "transfers_pending": ("Transfers that have no verdict yet",),
     "staging_bytes": ("The fixed size of staging",),
     "staging_used_bytes": ("Staging that is in use",),
@@ -130,8 +139,11 @@ def _samples(stats: dict[str, Any], *, broken: bool) -> Iterator[tuple[str, tupl
         yield "bytes_total", (direction,), stats[f"bytes_{direction}"]
     for outcome in "admitted", "refused":
         yield "tokens_total", (outcome,), stats[f"tokens_{outcome}"]
-    for counter in "frames_dropped", "connections_refused", "files_damaged":
+    for counter in "frames_dropped", "connections_refused", "files_damaged", "blocks_damaged", "blocks_evicted_in_read":
         yield f"{counter}_total", (), stats[counter]
+    for source, counts in stats["sources"].items():
+        for counter, value in counts.items():
+            yield f"source_{counter}_total", (source,), value
     yield "transfers_pending", (), stats["pending"]
     yield "staging_bytes", (), stats["staging_bytes"]
     yield "staging_used_bytes", (), stats["staging_used_bytes"]

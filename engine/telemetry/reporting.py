@@ -9,18 +9,26 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Protocol, runtime_checkable
 
-from kvferry.engine.protocol.actions import Finish
+from kvferry.engine.protocol.actions import Finish, SourceUse
 from kvferry.engine.protocol.messages import Key, Role
 from kvferry.engine.verdict import Reason, Verdict
 
 log = logging.getLogger("kvferry")
+
+MAX_SOURCES = 64
+"""Sources that an engine counts by name. The rest are counted together, as "other"."""
+
+SOURCE_COUNTS = "asks", "hits", "failures", "tokens", "bytes", "seconds", "bad_blocks"
 
 _ROUTINE = Reason.CANCELLED, Reason.MISS
 
 
 @dataclass(frozen=True)
 class Report:
-    """One finished transfer on this rank. `phases` holds (state, start, end), in `time.monotonic()` seconds."""
+    """One finished transfer on this rank. `phases` holds (state, start, end), in `time.monotonic()` seconds.
+
+    `sources` has what a fetch got from each source whose turn came.
+    """
 
     role: str
     id: str
@@ -28,6 +36,7 @@ class Report:
     verdict: Verdict
     size_bytes: int
     phases: tuple[tuple[str, float, float], ...]
+    sources: tuple[SourceUse, ...] = ()
 
 
 @runtime_checkable
@@ -51,6 +60,7 @@ class Reporter:
         self._verdicts: dict[Role, Counter[str]] = {role: Counter() for role in Role}
         self._repairs = dict.fromkeys(Role, 0)
         self._tokens_admitted = self._tokens_refused = 0
+        self._sources: dict[str, dict[str, float]] = {}
 
     def finished(self, key: Key, peer: str, verdict: Verdict, lacked: range, finish: Finish | None) -> None:
         """`lacked` is the tokens that a receive set out to fetch. `finish` is None unless the protocol ended it."""
@@ -60,6 +70,9 @@ class Reporter:
         self._tokens_admitted += admitted
         self._tokens_refused += len(lacked) - admitted
         self._repairs[role] += verdict.repairs
+        uses = () if finish is None else tuple(finish.sources)
+        for use in uses:
+            self._count(use)
         if not verdict.verified:
             level = logging.INFO if verdict.reason in _ROUTINE else logging.WARNING
             if log.isEnabledFor(level):
@@ -68,12 +81,19 @@ class Reporter:
         if self.observers:
             size_bytes, history = (0, []) if finish is None else (finish.size_bytes, finish.history)
             phases = tuple((state.value, start, end) for (state, start), (_, end) in pairwise(history))
-            report = Report(role.value, transfer_id, peer, verdict, size_bytes, phases)
+            report = Report(role.value, transfer_id, peer, verdict, size_bytes, phases, uses)
             for observer in self.observers:
                 try:
                     observer(report)
                 except Exception:
                     log.exception("an observer failed")
+
+    def _count(self, use: SourceUse) -> None:
+        name = use.address if use.address in self._sources or len(self._sources) < MAX_SOURCES else "other"
+        counts = self._sources.setdefault(name, dict.fromkeys(SOURCE_COUNTS, 0))
+        added = 1, use.hit, use.failed, use.tokens, use.size_bytes, use.seconds, use.bad_blocks
+        for count, value in zip(SOURCE_COUNTS, added, strict=True):
+            counts[count] += value
 
     def totals(self) -> dict[str, Any]:
         """Safe from any thread."""
@@ -83,6 +103,7 @@ class Reporter:
             "verdict_repairs": {role.value: repairs for role, repairs in self._repairs.items()},
             "tokens_admitted": self._tokens_admitted,
             "tokens_refused": self._tokens_refused,
+            "sources": {name: counts.copy() for name, counts in self._sources.copy().items()},
         }
 
 

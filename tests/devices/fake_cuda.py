@@ -210,23 +210,24 @@ class Kernels:
         self._gpu, self._cpu = gpu, CpuKernels()
         self._buffers = deque(np.zeros(MAX_DIGESTS, np.uint64) for _ in range(CALLS_IN_FLIGHT))
 
-    def digest(self, source, rows):
-        return self._queue(self._cpu.digest, source, rows)
+    def digest(self, source, rows, *, by_head=False):
+        return self._queue(partial(self._cpu.digest, by_head=by_head), source, rows, by_head=by_head)
 
     def gather(self, source, target, rows):
         return self._queue(self._cpu.gather, source, target, rows)
 
-    def scatter(self, source, target, rows, *, readback):
-        return self._queue(partial(self._cpu.scatter, readback=readback), source, target, rows)
+    def scatter(self, source, target, rows, *, readback, by_head=False):
+        scatter = partial(self._cpu.scatter, readback=readback, by_head=by_head)
+        return self._queue(scatter, source, target, rows, by_head=by_head)
 
-    def _queue(self, call, *arguments):
+    def _queue(self, call, *arguments, by_head=False):
         *sides, rows = arguments
         for pages in sides:
             if (staging := seam.devices.staging_behind(pages)) is not None:
                 assert staging.is_cuda, "a kernel was given host memory"
-        check(rows, *sides)
+        check(rows, *sides, by_head=by_head)
         self._buffers.rotate()
-        digests = self._buffers[0][: rows.cells * len(sides[0].table.lanes)].reshape(rows.cells, -1)
+        digests = self._buffers[0][: rows.cells * sides[0].table.columns(by_head=by_head)].reshape(rows.cells, -1)
         self._launch(lambda: np.copyto(digests, call(*arguments)), lambda: self._cpu.digest(sides[0], rows).tobytes())
         return digests
 

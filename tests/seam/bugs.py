@@ -43,9 +43,7 @@ def decide_alone(monkeypatch):
 def accept_old_attempts(monkeypatch):
     """A frame of any attempt counts for the latest."""
     original = Receive._open_fetch
-    monkeypatch.setattr(
-        Receive, "_open_fetch", lambda self, rank, attempt: original(self, rank, len(self._attempts) - 1)
-    )
+    monkeypatch.setattr(Receive, "_open_fetch", lambda self, rank, attempt: original(self, rank, self._attempt))
 
 
 def finish_before_copies(monkeypatch):

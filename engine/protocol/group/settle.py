@@ -1,4 +1,7 @@
-"""Agrees which transfers have finished on every rank. Calls pair up by their order, as in any collective."""
+"""Agrees which transfers have finished on every rank, or which prefixes a scrub has found damaged on any.
+
+Calls pair up by their order, as in any collective.
+"""
 
 from __future__ import annotations
 
@@ -9,12 +12,14 @@ from kvferry.engine.protocol import limits
 from kvferry.engine.protocol.actions import Settled
 from kvferry.engine.protocol.context import Context
 from kvferry.engine.protocol.group.membership import Membership
-from kvferry.engine.protocol.messages import Settle
+from kvferry.engine.protocol.messages import Scrub, Settle
 from kvferry.engine.verdict import Reason
 
 
 class Settlement:
-    def __init__(self, context: Context, group: Membership) -> None:
+    def __init__(self, context: Context, group: Membership, *, scrub: bool = False) -> None:
+        self._scrub, self._message = scrub, Scrub if scrub else Settle
+        self._call = "scrub" if scrub else "settle"
         self._context = context
         self._group = group
         self._open: dict[int, list[int]] = {}  # this rank's own lists
@@ -33,14 +38,14 @@ class Settlement:
         context = self._context
         self._open[number], self._next = tags, number + 1
         wait_s = context.config.timeout_s + limits.leader_grace_s(context.config.timeout_s)
-        give_up = partial(self._group.fail, Reason.RANK_LOST, "a rank did not call settle in time")
-        context.timers.set(("settle", number), context.now_s + wait_s, give_up)
+        give_up = partial(self._group.fail, Reason.RANK_LOST, f"a rank did not call {self._call} in time")
+        context.timers.set((self._call, number), context.now_s + wait_s, give_up)
         if self._group.broken is not None:
             self.abandon()
         elif self._group.leads:
             self._hear(0, number, tags)
         else:
-            self._group.tell(Settle(number - self._first, array("q", tags).tobytes()))
+            self._group.tell(self._message(number - self._first, array("q", tags).tobytes()))
 
     def on_settle(self, link: int, settle: Settle) -> None:
         if len(settle.tags) % 8 or settle.round <= self._closed:
@@ -68,12 +73,15 @@ class Settlement:
         if len(lists) == self._context.config.size:
             del self._heard[number]
             self._closed = number
-            common = set(tags).intersection(*lists.values())
-            agreed = [tag for tag in lists[0] if tag in common]
-            self._group.tell(Settle(number, array("q", agreed).tobytes()))
+            if self._scrub:
+                agreed = sorted(set(tags).union(*lists.values()))
+            else:
+                common = set(tags).intersection(*lists.values())
+                agreed = [tag for tag in lists[0] if tag in common]
+            self._group.tell(self._message(number, array("q", agreed).tobytes()))
             self._close(number, agreed)
 
     def _close(self, number: int, tags: list[int]) -> None:
         del self._open[number]
-        self._context.timers.cancel(("settle", number))
-        self._context.actions.append(Settled(number, tags))
+        self._context.timers.cancel((self._call, number))
+        self._context.actions.append(Settled(number, tags, self._scrub))

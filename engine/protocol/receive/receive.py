@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 
 import numpy as np
@@ -11,8 +11,8 @@ import numpy as np
 from kvferry.engine.extent import Snapshot, blocks_of
 from kvferry.engine.layout.plan import Route
 from kvferry.engine.protocol import limits
-from kvferry.engine.protocol.actions import Audit, Job, Scatter
-from kvferry.engine.protocol.context import Context, chunk_stop
+from kvferry.engine.protocol.actions import Audit, Finish, Job, Scatter
+from kvferry.engine.protocol.context import Config, Context, chunk_stop
 from kvferry.engine.protocol.group.barrier import Barrier
 from kvferry.engine.protocol.group.membership import Membership
 from kvferry.engine.protocol.lifecycle import RECEIVE, Event, State
@@ -42,6 +42,7 @@ _FETCHING = State.COPYING, State.SUSPECT
 class Receive(Transfer):
     table = RECEIVE
     first_state = State.QUEUED
+    by_content = False
 
     def __init__(
         self,
@@ -65,6 +66,7 @@ class Receive(Transfer):
         self._target = 0  # the tokens being fetched: all of them, unless a store has fewer
         self._ledgers: dict[Route, Ledger] = {}
         self._attempts: list[dict[int, PeerFetch]] = []  # each by the sender's rank
+        self._attempt = -1
         self._repairs = 0
         self._metas: dict[int, bytes] = {}
         self._evidence: list[Evidence] = []
@@ -130,39 +132,45 @@ class Receive(Transfer):
     def _plan(self, event: Event) -> None:
         assert self._snapshot is not None
         lacking = ((route, self._snapshot.lacking(route.group, self._target)) for route in self.sender.routes)
-        self._ledgers = {route: Ledger(self.config.spec, route, rows) for route, rows in lacking if rows}
+        sizes = self.config.block_rows if self._snapshot.keeps_digests else {}
+        self._ledgers = {
+            route: Ledger(self.config.spec, route, rows, sizes.get(route.group.name)) for route, rows in lacking if rows
+        }
         # The sender's rank 0 is asked even for nothing, since it checks the prompt and has the meta.
         ask_anyway = self.config.rank == 0 or not self._ledgers
         self._fetch(event, ((ledger, ledger.rows) for ledger in self._ledgers.values()), [0] if ask_anyway else [])
 
     def _fetch(self, event: Event, spans: Iterable[tuple[Ledger, range]], also: Iterable[int] = ()) -> None:
-        assert self._group.owner is not None
         assert not self.copies
         self.move(event)
         fetches = defaultdict(PeerFetch, {rank: PeerFetch() for rank in also})
         for ledger, rows in spans:
             fetches[ledger.route.sender].spans.append((ledger, rows))
         self._attempts.append(dict(fetches))
+        self._attempt += 1
         for rank, fetch in fetches.items():
             link = self.sender.links[rank]
             area, chunk_bytes = self.sender.reading(link)
             message = Fetch(
                 id=self.key.id,
-                owner=self._group.owner,
+                owner=self._group.owner or self.config.incarnation,
                 fingerprint=self.context.spec.fingerprint,
-                attempt=len(self._attempts) - 1,
+                attempt=self._attempt,
                 tokens=self._target,
                 key=self._prompt_key,
                 area=area,
-                chunk_bytes=chunk_bytes,
+                chunk_bytes=min([chunk_bytes, *(ledger.most_bytes for ledger, _ in fetch.spans)]),
                 spans=fetch.wire(),
             )
-            self.context.send(link, message)
+            self._request(link, message)
+
+    def _request(self, link: int, fetch: Fetch) -> None:
+        self.context.send(link, fetch)
 
     def _open_fetch(self, rank: int, attempt: int) -> PeerFetch | None:
         """The unfinished fetch that a frame belongs to. An older attempt's frames belong to none."""
         fetch = self._fetches.get(rank)
-        if self.state in _FETCHING and attempt == len(self._attempts) - 1 and fetch and fetch.total_bytes is None:
+        if self.state in _FETCHING and attempt == self._attempt and fetch and fetch.total_bytes is None:
             return fetch
         self.context.counters["frames_late"] += 1
         return None
@@ -174,8 +182,11 @@ class Receive(Transfer):
         if place is None:
             self.context.send(link, Ack(result.chunk))
             return
-        ledger, rows = place
-        self._submit(Scatter(self.key, ledger.route, rows, self._blocks(ledger, rows), link, result))
+        assert self._snapshot is not None
+        ledger, (start, stop, _) = place
+        rows, by_head = ledger.job_rows(start, stop)
+        blocks = _blocks(self.config, self._snapshot, ledger, rows)
+        self._submit(Scatter(self.key, ledger.route, rows, blocks, link, result, by_head))
 
     def on_done(self, rank: int, done: Done) -> None:
         if (fetch := self._open_fetch(rank, done.attempt)) is not None:
@@ -186,11 +197,6 @@ class Receive(Transfer):
                 assert self._snapshot is not None
                 fetch.held_tokens = max(done.tokens, self._snapshot.valid)
             self._review()
-
-    def _blocks(self, ledger: Ledger, rows: Rows) -> Int64s:
-        assert self._snapshot is not None
-        name = ledger.route.group.name
-        return blocks_of(self._snapshot.tables[name], range(rows.start, rows.stop), self.config.block_rows[name])
 
     def _submit(self, job: Job) -> None:
         self.copies += 1
@@ -212,7 +218,7 @@ class Receive(Transfer):
         if seen is not None:
             self.size_bytes += job.size_bytes
             self.context.counters["bytes_received"] += job.size_bytes
-            expected = np.frombuffer(job.result.digests, dtype=np.uint64).reshape(seen.shape)
+            expected = np.frombuffer(job.result.digests, dtype=np.uint64).reshape(-1, len(job.route.lanes))
             if not ledger.record(job.rows, expected, seen):
                 self._mismatch()
         elif self.state in _FETCHING:  # not revoked, so it failed, perhaps half-way
@@ -263,13 +269,10 @@ class Receive(Transfer):
     def _audit(self) -> None:
         self._mismatch()
         self.move(Event.AUDIT)
+        assert self._snapshot is not None
         for ledger in self._ledgers.values():
-            ledger.forget_seen()
-            start = ledger.rows.start
-            while start < ledger.rows.stop:
-                stop = chunk_stop(ledger.route, start, ledger.rows.stop, ledger.cell, self.config.chunk_bytes)
-                rows, start = Rows(start, stop, ledger.cell), stop
-                self._submit(Audit(self.key, ledger.route, rows, self._blocks(ledger, rows)))
+            for job in audit_jobs(self.config, self.key, self._snapshot, ledger):
+                self._submit(job)
         self._judge()
 
     def _judge(self) -> None:
@@ -319,16 +322,16 @@ class Receive(Transfer):
         return Ballot(outcome, reached=reached, floor=snapshot.floor, anchors=snapshot.anchors, prompt=prompt)
 
     def adopt(self, decision: Decision) -> Outcome:
-        outcome = decision.outcome
-        if not decision.unanimous:  # it may speak of a longer cached prefix than this rank has
-            anchored = self._snapshot is not None and self._snapshot.anchors
-            tokens = 0 if anchored and outcome.tokens < self.floor else min(outcome.tokens, self.floor)
-            outcome = outcome._replace(tokens=tokens)
+        outcome = own_outcome(decision, self._snapshot)
         self._senders.leave(self.sender, self)
         if not self._senders.replaced(self.sender, self.incarnation):  # or the id may be another request's there
             owner = self._group.owner or self.config.incarnation
             self.sender.tell(Release(self.key.id, owner, outcome.with_meta(None)))
         return outcome
+
+    def finish(self, decision: Decision) -> Finish:
+        arrived = [part for ledger in self._ledgers.values() for part in ledger.arrived()]
+        return super().finish(decision)._replace(arrived=arrived)
 
     def time_out(self) -> None:
         if self.state is State.CONNECTING and self._group.owner is not None:
@@ -347,3 +350,27 @@ class Receive(Transfer):
         if self.state is State.CONNECTING:
             return f"a connection to every rank of {self.sender.address}"
         return f"{'the rest of its bytes' if self.size_bytes else 'an offer'} from {self.sender.address}"
+
+
+def own_outcome(decision: Decision, snapshot: Snapshot | None) -> Outcome:
+    """A decision that does not rest on every ballot may speak of a longer cached prefix than this rank has."""
+    outcome = decision.outcome
+    if decision.unanimous:
+        return outcome
+    floor, anchored = (0, ()) if snapshot is None else (snapshot.floor, snapshot.anchors)
+    return outcome._replace(tokens=0 if anchored and outcome.tokens < floor else min(outcome.tokens, floor))
+
+
+def audit_jobs(config: Config, key: Key, snapshot: Snapshot, ledger: Ledger) -> Iterator[Audit]:
+    """Makes the ledger forget what it has seen, and yields the jobs that find that out again."""
+    ledger.forget_seen()
+    start, size_bytes = ledger.rows.start, min(config.chunk_bytes, ledger.most_bytes)
+    while start < ledger.rows.stop:
+        stop = chunk_stop(ledger.route, start, ledger.rows.stop, ledger.cell, size_bytes)
+        (rows, by_head), start = ledger.job_rows(start, stop), stop
+        yield Audit(key, ledger.route, rows, _blocks(config, snapshot, ledger, rows), by_head)
+
+
+def _blocks(config: Config, snapshot: Snapshot, ledger: Ledger, rows: Rows) -> Int64s:
+    name = ledger.route.group.name
+    return blocks_of(snapshot.tables[name], range(rows.start, rows.stop), config.block_rows[name])

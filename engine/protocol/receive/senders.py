@@ -20,7 +20,7 @@ from kvferry.engine.layout.spec import CacheSpec
 from kvferry.engine.protocol import limits
 from kvferry.engine.protocol.actions import Attach, Hangup
 from kvferry.engine.protocol.context import Context, shard_of
-from kvferry.engine.protocol.messages import Area, Hello, Key, Member, Message, Renew, Welcome
+from kvferry.engine.protocol.messages import Area, Find, Hello, Key, Member, Message, Renew, Welcome
 from kvferry.engine.verdict import Evidence, Reason
 from kvferry.transport.address import is_single_use
 
@@ -33,6 +33,8 @@ class User(Protocol):
     key: Key
     incarnation: int | None
     """Of the sender that has the offer. None if that may not have started yet."""
+    by_content: bool
+    """Whether it is part of a fetch, which waits for no peer to start."""
 
     def connect(self) -> None: ...
 
@@ -64,6 +66,9 @@ class Sender:
         self._other_layout: Evidence | None = None
         self.ready = False
         self.lease_s: float | None = None
+        self.grain = 0  # of the blocks that it shares
+        self.silent: set[int] = set()  # ranks that have kept a fetch waiting, until they are heard again
+        self.only_fetched = not is_store
 
     @property
     def mismatch(self) -> Evidence | None:
@@ -81,8 +86,13 @@ class Sender:
         """A link with no data plane is asked for no rows, and needs no staging."""
         return self.readings.get(link) or Reading(Area.POOL, self._context.config.chunk_bytes)
 
+    @property
+    def read_ranks(self) -> set[int]:
+        return {route.sender for route in self.routes}
+
     def add(self, user: User) -> None:
         self.users[user] = self._context.now_s
+        self.only_fetched &= user.by_content
         self.keep_alive()
 
     def tell(self, message: Message) -> None:
@@ -120,6 +130,7 @@ class Senders:
         self.by_address: dict[str, Sender] = {}
         self.by_link: dict[int, tuple[Sender, int]] = {}
         self._gone: OrderedDict[int | str, None] = OrderedDict()  # incarnations, and single-use addresses once met
+        self._idle: OrderedDict[Sender, None] = OrderedDict()  # those that only fetches have used
 
     def all(self) -> list[Sender]:
         """The retired ones too."""
@@ -171,13 +182,13 @@ class Senders:
         config = self._context.config
         if not 0 < len(welcome.members) <= limits.MAX_RANKS:
             raise ValueError("it is not rank 0 of its group; use the sender's `engine.address`")
-        sender.members = welcome.members
+        sender.members, sender.grain = welcome.members, welcome.grain
         self._gone.pop(sender.address, None)
         if welcome.single_use:
             self._remember(sender.address)
         sender.adopt(config.parse_spec(welcome.spec), [shard_of(member) for member in welcome.members])
         # Every sending rank, an unused replica too, needs one receiver to keep its lease alive.
-        ranks = {route.sender for route in sender.routes} | set(range(config.rank, len(sender.members), config.size))
+        ranks = sender.read_ranks | set(range(config.rank, len(sender.members), config.size))
         for rank in sorted(ranks - {0}):
             link = sender.links[rank] = self._dial(sender.members[rank].address)
             self.by_link[link] = sender, rank
@@ -194,10 +205,12 @@ class Senders:
             return
         sender, rank = self.by_link[link]
         was_up = rank > 0 or sender.address in self._gone or is_single_use(sender.address)
+        if sender.only_fetched:  # the next fetch dials afresh, and so finds it as soon as it is up
+            self.lose(link, Reason.PEER_LOST, f"its rank {rank} refuses connections")
+            return
         for user, since_s in list(sender.users.items()):
-            if since_s + limits.GONE_AFTER_S > self._context.now_s:
-                break
-            if was_up or user.incarnation is not None:
+            waited = since_s + limits.GONE_AFTER_S <= self._context.now_s
+            if user.by_content or (waited and (was_up or user.incarnation is not None)):
                 user.abort(
                     Reason.PEER_LOST, f"sender {sender.address}: its rank {rank} has gone, and refuses connections"
                 )
@@ -218,6 +231,33 @@ class Senders:
     def leave(self, sender: Sender, user: User) -> None:
         del sender.users[user]
         self._close_if_unused(sender)
+        if sender.only_fetched and sender.links and not sender.users:
+            self._idle[sender] = None
+            self._idle.move_to_end(sender)
+            if len(self._idle) > limits.MAX_IDLE_PEERS:
+                oldest, _ = self._idle.popitem(last=False)
+                if oldest.only_fetched and not oldest.users:
+                    self._retire(oldest)
+
+    def fell_silent(self, sender: Sender, ranks: Iterable[int]) -> None:
+        """Fetches pass a peer by until these ranks have spoken again. If they stay silent, it is dialled afresh."""
+        context = self._context
+        for rank in sorted(set(ranks).intersection(sender.links) - sender.silent):
+            sender.silent.add(rank)
+            context.send(sender.links[rank], Find("", "", 0, 0, b""))
+        if sender.silent and ("silent", sender) not in context.timers:
+            context.timers.set(
+                ("silent", sender), context.now_s + context.config.timeout_s, partial(self._retire, sender)
+            )
+
+    def heard(self, link: int) -> tuple[Sender, int]:
+        sender, rank = self.by_link[link]
+        sender.heard_s[rank] = self._context.now_s
+        if sender.silent:
+            sender.silent.discard(rank)
+            if not sender.silent:
+                self._context.timers.cancel(("silent", sender))
+        return sender, rank
 
     def _retire(self, sender: Sender) -> None:
         if self.by_address.get(sender.address) is sender:
@@ -250,8 +290,9 @@ class Senders:
         for each in links.values():
             del self.by_link[each]
             self._context.actions.append(Hangup(each))
-        self._context.timers.cancel(("renew", sender))
-        self._context.timers.cancel(("dial", sender))
+        for timer in "renew", "dial", "silent":
+            self._context.timers.cancel((timer, sender))
+        self._idle.pop(sender, None)
         for user in list(sender.users):
             user.abort(reason, f"sender {sender.address}: {detail}")
 

@@ -9,16 +9,21 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from kvferry.engine.extent import blocks_of
+from kvferry.engine.index import blame
 from kvferry.engine.layout.plan import Route
 from kvferry.engine.protocol import limits
-from kvferry.engine.protocol.actions import Gather
+from kvferry.engine.protocol.actions import Gather, Job
 from kvferry.engine.protocol.context import Context, chunk_stop
 from kvferry.engine.protocol.messages import Area, Done, Fetch, Result
 from kvferry.engine.protocol.send.offer import Client, Offer
-from kvferry.kernels.table import Digests, Rows
+from kvferry.engine.protocol.send.read import SharedRead
+from kvferry.kernels.table import Digests, Int64s, Rows, fold
 from kvferry.transport.arena import Arena
+
+Served: TypeAlias = Offer | SharedRead
 
 
 @dataclass(eq=False)
@@ -26,7 +31,7 @@ class _Stream:
     """One fetch, as far as it has been served."""
 
     client: Client
-    offer: Offer
+    offer: Served
     fetch: Fetch
     routes: list[Route]
     cursors: dict[int, int]  # the next row of each unfinished span
@@ -65,7 +70,7 @@ class ChunkScheduler:
         self._queues: dict[Client, deque[_Stream]] = {}
         self._turns: dict[Client, None] = {}  # those with a queue, less those that wait for their own chunks to end
         self._used: defaultdict[Client, int] = defaultdict(int)
-        self._shares: dict[Offer, _Share] = {}
+        self._shares: dict[Served, _Share] = {}
         self.in_flight: dict[int, _Chunk] = {}
         self.reserve_bytes = context.config.reserve_bytes
         self.staging = {area: Arena(self._config.outbound_bytes(area)) for area in self._config.staging_areas}
@@ -78,7 +83,7 @@ class ChunkScheduler:
     def pending(self) -> int:
         return len(self._queues) + len(self._shares) + len(self._used)
 
-    def serve(self, client: Client, offer: Offer, fetch: Fetch, routes: list[Route]) -> None:
+    def serve(self, client: Client, offer: Served, fetch: Fetch, routes: list[Route]) -> None:
         stream = _Stream(client, offer, fetch, routes, {n: span.start for n, span in enumerate(fetch.spans)})
         share = self._shares.setdefault(offer, _Share())
         share.streams[client] = stream
@@ -87,7 +92,7 @@ class ChunkScheduler:
         self._enqueue(stream)
         self._pump()
 
-    def advanced(self, offer: Offer) -> None:
+    def advanced(self, offer: Served) -> None:
         if offer in self._shares:
             for stream in list(self._shares[offer].streams.values()):
                 self._enqueue(stream)
@@ -99,14 +104,14 @@ class ChunkScheduler:
             self._free(number)
             self._pump()
 
-    def close(self, offer: Offer) -> None:
+    def close(self, offer: Served) -> None:
         """Take back an ended offer's staging. A peer only reads it, and whatever it reads now fails its digests."""
         for number in list(self._shares.pop(offer).in_flight) if offer in self._shares else ():
             if not self.in_flight[number].copying:
                 self._free(number)
         self._pump()
 
-    def drop(self, client: Client, offer: Offer) -> None:
+    def drop(self, client: Client, offer: Served) -> None:
         """Take back the staging of a receiver that has left an offer which goes on."""
         if (share := self._shares.get(offer)) is not None:
             share.streams.pop(client, None)
@@ -168,7 +173,8 @@ class ChunkScheduler:
         for index, start in stream.cursors.items():
             span, route = stream.fetch.spans[index], stream.routes[index]
             if start < (stop := min(span.stop, stream.offer.ready_rows(route))):
-                return index, Rows(start, chunk_stop(route, start, stop, span.cell, size), span.cell)
+                cell = span.cell if (recorded := stream.offer.recorded) is None else recorded.cell(route, span.cell)
+                return index, Rows(start, chunk_stop(route, start, stop, cell, size), cell)
         return None
 
     def _chunk_bytes(self, stream: _Stream) -> int:
@@ -199,14 +205,25 @@ class ChunkScheduler:
         stream.begun_bytes += size
         stream.copies += 1
         offer.copies += 1
-        name = route.group.name
-        blocks = blocks_of(offer.snapshot.tables[name], range(rows.start, rows.stop), self._config.block_rows[name])
-        self._context.actions.append(Gather(offer.key, route, rows, blocks, number, area, offset))
+        edges = () if offer.recorded is None else offer.recorded.margins(route, rows.start, rows.stop)
+        margins = tuple(Job(offer.key, route, edge, self._blocks(offer, route, edge)) for edge in edges)
+        blocks = self._blocks(offer, route, rows)
+        self._context.actions.append(Gather(offer.key, route, rows, blocks, number, area, offset, margins))
         return True
+
+    def _blocks(self, offer: Served, route: Route, rows: Rows) -> Int64s:
+        name = route.group.name
+        return blocks_of(offer.tables[name], range(rows.start, rows.stop), self._config.block_rows[name])
 
     def gathered(self, job: Gather, digests: Digests | None) -> None:
         chunk = self.in_flight[job.chunk]
         stream, fetch = chunk.stream, chunk.stream.fetch
+        if stream.live and digests is not None and (recorded := stream.offer.recorded) is not None:
+            if differing := recorded.differing(job.route, job.rows, digests):
+                stream.offer.abort(*blame(differing, self._context.counters))
+            else:
+                stream.offer.end_if_outdated()
+            digests = fold(digests[: job.rows.cells], job.rows, fetch.spans[chunk.span].cell)
         chunk.copying = False
         stream.copies -= 1
         if stream.live:  # so the offer was held throughout the read

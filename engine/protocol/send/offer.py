@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from kvferry.engine.extent import Snapshot, holds_rows
+from kvferry.engine.index import Recorded
 from kvferry.engine.layout.plan import Route
 from kvferry.engine.protocol import limits
 from kvferry.engine.protocol.context import Context
@@ -14,6 +15,7 @@ from kvferry.engine.protocol.lifecycle import SEND, Event, State
 from kvferry.engine.protocol.messages import Ballot, Decision, Fetch, Key, Outcome, Refuse, Span, Weight
 from kvferry.engine.protocol.transfer import OUTDATED, Transfer
 from kvferry.engine.verdict import Evidence, Reason
+from kvferry.kernels.table import Int64s
 
 
 @dataclass(eq=False)
@@ -75,6 +77,14 @@ class Offer(Transfer):
     @property
     def complete(self) -> bool:
         return self.ready == len(self.snapshot.prompt)
+
+    @property
+    def tables(self) -> Mapping[str, Int64s]:
+        return self.snapshot.tables
+
+    @property
+    def recorded(self) -> Recorded | None:
+        return self.snapshot.recorded
 
     def advance(self, ready: int, meta: bytes | None) -> None:
         self.ready, self._touched_s = ready, self.context.now_s

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import lru_cache, partial
 
-from kvferry.engine.layout.plan import parse_route
+from kvferry.engine.index import BlockIndex
+from kvferry.engine.layout.plan import Route, parse_route
 from kvferry.engine.protocol import limits
 from kvferry.engine.protocol.context import Context
 from kvferry.engine.protocol.group.barrier import Barrier
@@ -16,10 +17,13 @@ from kvferry.engine.protocol.messages import (
     Ballot,
     Bye,
     Claim,
+    EndRead,
     Fetch,
+    Find,
     Hello,
     Key,
     Outcome,
+    Read,
     Refuse,
     Release,
     Role,
@@ -29,13 +33,19 @@ from kvferry.engine.protocol.messages import (
 )
 from kvferry.engine.protocol.send.chunks import ChunkScheduler
 from kvferry.engine.protocol.send.offer import Client, Offer, Refusal, across, refusal
+from kvferry.engine.protocol.send.shared import SharedServer
 from kvferry.engine.protocol.transfer import Transfer
 from kvferry.engine.verdict import Reason
 
 
 class OfferServer:
     def __init__(
-        self, context: Context, group: Membership, barrier: Barrier, transfers: Mapping[Key, Transfer]
+        self,
+        context: Context,
+        group: Membership,
+        barrier: Barrier,
+        transfers: Mapping[Key, Transfer],
+        shared: BlockIndex | None,
     ) -> None:
         self._context = context
         self._config = config = context.config
@@ -50,6 +60,7 @@ class OfferServer:
         self.parked: dict[str, dict[Client, Claim | Fetch]] = {}  # requests whose offers have not come yet
         self.clients: dict[int, Client] = {}
         self.chunks = ChunkScheduler(context)
+        self.shared = SharedServer(context, self.chunks, shared)
 
     def handle(self, link: int, message: ToSender) -> None:
         client = self.clients.get(link)
@@ -59,6 +70,12 @@ class OfferServer:
         client.heard_s = self._context.now_s
         if isinstance(message, Ack):
             self.chunks.on_ack(client, message.chunk)
+        elif isinstance(message, Find):
+            self.shared.find(client, message)
+        elif isinstance(message, Read):
+            self._read(client, message)
+        elif isinstance(message, EndRead):
+            self.shared.end(client, message.id)
         elif isinstance(message, Claim | Fetch):
             self._request(client, message)
         elif isinstance(message, Release):
@@ -92,6 +109,7 @@ class OfferServer:
                 members=members,
                 lease_s=config.lease_s,
                 access=self.access,
+                grain=self.shared.grain,
             )
         else:
             return
@@ -114,6 +132,7 @@ class OfferServer:
         offers = list(client.offers)
         for offer in offers:  # first, so that ending one offer starts no chunk of the next
             offer.leave(client, gave_up=False)
+        self.shared.link_lost(client)
         for offer in offers:
             if self._group.leads:  # every receiving rank has a link to this one too
                 offer.abort(Reason.PEER_LOST, f"a receiving rank is lost: {detail}")
@@ -150,14 +169,23 @@ class OfferServer:
         offer.claim(client, request.owner)
         last = offer.fetches[client]
         if isinstance(request, Fetch) and (last is None or request.attempt > last.attempt):
-            if request.area is not Area.POOL and request.area not in self.chunks.staging:
-                raise Refusal(Reason.INCOMPATIBLE, f"the sender has no {request.area} staging")
-            try:
-                routes = [self._route(span.lanes) for span in request.spans]
-            except ValueError as error:
-                raise Refusal(Reason.COVERAGE, f"the fetch is outside the offer: {error}") from None
+            routes = self._routes(request)
             offer.accept(client, request, routes)
             self.chunks.serve(client, offer, request, routes)
+
+    def _read(self, client: Client, read: Read) -> None:
+        try:
+            self.shared.read(client, read, self._routes(read))
+        except Refusal as refused:
+            self._context.send(client.link, Refuse(read.id, refused.reason, refused.detail[: limits.MAX_DETAIL_CHARS]))
+
+    def _routes(self, fetch: Fetch) -> list[Route]:
+        if fetch.area is not Area.POOL and fetch.area not in self.chunks.staging:
+            raise Refusal(Reason.INCOMPATIBLE, f"the sender has no {fetch.area} staging")
+        try:
+            return [self._route(span.lanes) for span in fetch.spans]
+        except ValueError as error:
+            raise Refusal(Reason.COVERAGE, f"the fetch is outside the offer: {error}") from None
 
     def release(self, release: Release) -> None:
         """On rank 0: a receiving group has decided."""
