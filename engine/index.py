@@ -205,7 +205,7 @@ class Recorded:
 
 def blame(differing: Sequence[CachedBlock], counters: Counter[str]) -> tuple[Reason, str]:
     """Count blocks that have failed their digests, and say why they can't be sent. Marks those that are damaged."""
-    damaged = [block for block in differing if not block.gone]
+    damaged = [block for block in differing if block.damaged or not block.gone]
     counters["blocks_evicted_in_read"] += len(differing) - len(damaged)
     if not damaged:
         return Reason.MISS, f"the block that ends at token {differing[0].tokens} was evicted during the read"

@@ -80,10 +80,11 @@ class CachedRequest(BlockOwner):
 
     def forget_digests(self, start: int) -> None:
         """The rows from this token on are written anew."""
-        sizes = self._index.block_tokens
-        for name, index in [each for each in self.digests if each[1] >= start // sizes.get(each[0], start + 1)]:
-            if index not in self.inherited.get(name, ()):
-                del self.digests[name, index]
+        for name, table in self.tables.items() if self.digests else ():
+            size = self._index.block_tokens.get(name)
+            for index in range(0 if size is None else start // size, len(table)):
+                if index not in self.inherited.get(name, ()):
+                    self.digests.pop((name, index), None)
 
     def snapshot(self, pool: KVPool) -> Snapshot:
         self.require_open()

@@ -171,3 +171,21 @@ class Decode(Call):
         if process.random() < 0.5:
             self._compute(len(extent.tokens))
         extent.release()
+
+
+class Fetcher(Decode):
+    """The same host, which fetches by content."""
+
+    loading = True
+
+    def __init__(self, process, request, sources):
+        Call.__init__(self, process, request, Role.RECEIVE, request.id)
+        self.cache, self.extent, self._later = process.cache, None, ()
+        process.open_store().entries[request.id] = request.wanted, request.stored
+        process.world.referee.receives.setdefault(request.id, []).append(self)
+        self._hold()
+        process.node.fetch(request.id, sources, self.snapshot)
+
+    def end(self, outcome):
+        self.process.world.fetched(self, outcome)
+        super().end(outcome)

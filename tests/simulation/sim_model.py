@@ -77,10 +77,10 @@ def columns(lanes):
     return np.array(heads), np.cumsum([0, *(lane.heads for lane in lanes[:-1])])
 
 
-def digest(values, lanes, rows):
+def digest(values, lanes, rows, by_head=False):
     """Keyed by row and head, and additive, as the kernels' digest is."""
     heads, firsts = columns(lanes)
-    by_lane = np.add.reduceat(values * _ODD[rows.start : rows.stop].take(heads, 1), firsts, 1)
+    by_lane = np.add.reduceat(values * _ODD[rows.start : rows.stop].take(heads, 1), range(len(heads)) if by_head else firsts, 1)
     cells = [0, *range(rows.cell - rows.start % rows.cell, rows.stop - rows.start, rows.cell)]
     return np.add.reduceat(by_lane, cells, 0)
 
@@ -102,11 +102,12 @@ class Pool:
     device = "cpu"
 
     def __init__(self, spec, shard, block_tokens, random):
-        self.spec, self._random = spec, random
+        self.spec, self.shard, self._random = spec, shard, random
         self.epoch, self.skipped = Epoch(), {}
         self._held, self.block_rows, self._slots = _geometry(SPECS.index(spec), shard, block_tokens)
         self.held_groups = [group for group in spec.groups if group.name in self._held]
         self.block_counts = dict.fromkeys(self.block_rows, BLOCKS)
+        self.block_parts = dict.fromkeys(self.block_rows, 1)
         self.block_spaces = {name: name for name in self.block_rows}
         self.pages = {name: self.noise(BLOCKS * self.block_rows[name]).copy() for name in self._held}
         self._last_buffers = {buffer.group: buffer.name for buffer in shard.buffers(spec)}
@@ -150,6 +151,16 @@ class Pool:
     def scribble(self, group, blocks):
         slots = self._slots[group].take(blocks, 0).ravel()
         self.pages[group][slots] = self.noise(len(slots))
+
+    def block_digests(self, block):
+        """A word for each head that it holds of a cached block, from the pages."""
+        name, size, heads = block.group, self.block_rows[block.group], self._held[block.group]
+        weights = _ODD[block.index * size : (block.index + 1) * size].take(heads, 1)
+        return (self.pages[name][self._slots[name][block.id]].take(heads, 1) * weights).sum(axis=0).tobytes()
+
+    def flip(self, block):
+        column = self._held[block.group][-1]
+        self.pages[block.group][self._slots[block.group][block.id, -1], column] ^= np.uint64(1 << 9)
 
     def wrong_group(self, text, tables, tokens):
         """A group from which the model could not go on after so many tokens, if there is one."""

@@ -39,6 +39,8 @@ class Network:
         listener = self._listeners.get(address)
         if listener is None or not listener.alive:
             self._dialling.setdefault(address, []).append(end)
+            if self._world.shares and self._random() < 0.5:  # or else its machine has gone, and nothing answers
+                end.process.post(self._latency_s(), end.process.node.senders.refused, end.number)
         elif end.open and end.process.alive:
             end.far = End(listener)
             end.far.far = end
@@ -94,7 +96,7 @@ class Network:
                     far.process.post(0.02 * self._random(), far.process.heard, far, [message])
                 case "garble":
                     return [self._garbled(message)]
-        elif type(message) is Fetch and message.attempt:  # an earlier attempt's result arrives during this one
+        elif isinstance(message, Fetch) and message.attempt:  # an earlier attempt's result arrives during this one
             earlier = [result for result in far.results.values() if result.id == message.id]
             if earlier and world.fault(world.chunk_faults, ("replay",)):
                 end.process.post(self._latency_s(), end.process.heard, end, [world.pick(earlier)])

@@ -7,9 +7,13 @@ from sim_model import Pool, digest, needed
 from sim_network import End
 from sim_store import Store
 
+from kvferry.engine import PrefixCache
+from kvferry.engine.extent import owner_of
 from kvferry.engine.protocol import actions as a
 from kvferry.engine.protocol.messages import Area, Fetch, Outcome
 from kvferry.engine.protocol.node import Node
+from kvferry.engine.protocol.send.read import SHARING
+from kvferry.engine.reuse.cache import index_of
 from kvferry.engine.verdict import Reason
 from kvferry.transport.arena import Arena
 
@@ -39,7 +43,10 @@ class Process:
         self._areas = {}
         self.jobs = {}  # not reported yet; True while one can still be revoked
         self._wake_s = None
-        self.node = Node(config)
+        if world.shares:
+            self.cache = PrefixCache(pool)
+            index_of(self.cache).watcher = self
+        self.node = Node(config, index_of(self.cache) if world.shares else None)
         if random() < 0.5:  # so small that requests compete for it
             for area in world.staging_areas:
                 self.node.server.chunks.staging[area] = Arena(256 * (1 + int(8 * random())), first_byte=0)
@@ -95,6 +102,21 @@ class Process:
             self.store = Store(self, self.node.add_store(STORE, self.config.spec))
         return self.store
 
+    def added(self, blocks):
+        """As the engine's recorder does, it digests computed blocks a little later."""
+        self.world.referee.cached(self, blocks)
+        slow = self.world.fault(self.world.copy_faults, ("slow copy",))
+        self.post(self.world.pause_s() if slow else 0.004 * self.random(), self._record, blocks)
+
+    def removed(self, block):
+        pass
+
+    def _record(self, blocks):
+        for block in blocks:
+            if block.digests is None and not block.gone and block.group in self.pool.pages:
+                block.digests = self.pool.block_digests(block)
+        self.node.recorded()
+
     def heard(self, end, messages):
         if end.open and not end.deaf:
             if end.number is None:
@@ -118,7 +140,7 @@ class Process:
                     self.world.say(self.name, "  ->", action)
                 if type(action) is a.Send:
                     outbox.setdefault(action.link, []).append(action.message)
-                    if type(action.message) is Fetch:
+                    if isinstance(action.message, Fetch):
                         self.world.referee.fetched(self, action.message)
                 else:
                     self._perform(action)
@@ -144,7 +166,11 @@ class Process:
             case a.Finish():
                 self.world.referee.finished(self, action)
                 self.finished.append(action)
+                if action.arrived and action.outcome.tokens > self.calls[action.key].snapshot.valid:
+                    owner_of(self.calls[action.key].extent).arrived(action.arrived, action.outcome.tokens)
                 self.calls.pop(action.key).end(action.outcome)
+            case a.Locate():
+                self.post(0.003 * self.random(), self.node.located, action.key, action.hints.directory)
             case a.Dial():
                 end = self.ends[action.link] = End(self, action.link)
                 self.world.network.dial(end, action.address)
@@ -159,6 +185,8 @@ class Process:
                     if self.random() < 0.7:  # the others have begun
                         work.revoked = True
                         self.post(0, self._report, work, None)
+            case a.Settled(scrub=True):
+                self.world.scrubbed(self, action)
             case a.Settled():
                 self.world.referee.settled(self, action)
 
@@ -172,12 +200,15 @@ class Process:
             self.node.attached(end.number, area, in_place=area is Area.POOL or self.random() < 0.5)
 
     def _begin(self, job):
-        work, call = _Work(job), self.world.referee.began(self, job)
+        work, call = _Work(job), None if job.key == SHARING else self.world.referee.began(self, job)
         delay_s = 0.002 * self.random()
         if self.world.fault(self.world.copy_faults, ("slow copy",)):
             delay_s = self.world.pause_s()
-        call.copies += 1
-        call.longest_copy_s = max(call.longest_copy_s, delay_s)
+        if call is None:
+            self.world.reading_shared(self)
+        else:
+            call.copies += 1
+            call.longest_copy_s = max(call.longest_copy_s, delay_s)
         self.jobs[work] = True
         self.post(delay_s, self._run, work)
 
@@ -194,7 +225,8 @@ class Process:
     def _report(self, work, digests):
         job = work.job
         del self.jobs[work]
-        self.calls[job.key].copies -= 1
+        if job.key != SHARING:
+            self.calls[job.key].copies -= 1
         if type(job) is a.SavePrefix:
             self.node.saved(job.key, Outcome(job.tokens, None) if digests else Outcome(0, Reason.IO_ERROR), 0)
         else:
@@ -204,7 +236,8 @@ class Process:
         values = self.pool.read(job.route, job.blocks, job.rows)
         if type(job) is a.Gather and job.offset is not None:
             self.staging[job.area, job.offset] = values
-        return digest(values, job.route.lanes, job.rows)
+        digests = digest(values, job.route.lanes, job.rows, type(job) is a.Audit and job.by_head)
+        return np.concatenate([digests, *map(self._read, job.margins)]) if type(job) is a.Gather else digests
 
     def _scatter(self, job):
         pool, route, rows = self.pool, job.route, job.rows
@@ -223,7 +256,7 @@ class Process:
         pool.write(route, job.blocks, rows, values)
         if fault == "stray write":
             self._stray(job)
-        return None if fault == "torn write" else digest(pool.read(route, job.blocks, rows), route.lanes, rows)
+        return None if fault == "torn write" else digest(pool.read(route, job.blocks, rows), route.lanes, rows, job.by_head)
 
     def _stray(self, job):
         """Spoil some other row that this receive lacked, which may have passed its check already."""

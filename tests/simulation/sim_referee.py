@@ -59,6 +59,13 @@ class Referee:
                 raise Violation(f"pages: {process.name} rewrites {job.rows} of {job.key.id}'s valid prefix")
         return call
 
+    def cached(self, process, blocks):
+        for block in blocks:
+            if block.digests is not None:
+                self._world.counts["blocks cached with the digests that they came with"] += 1
+                if block.digests != process.pool.block_digests(block):
+                    raise Violation(f"digests: {process.name} keeps wrong ones for {block}")
+
     def resumes(self, call, tokens, who):
         if (group := call.pool.wrong_group(call.request.wanted, call.extent.blocks, tokens)) is not None:
             raise Violation(f"wrong bytes: {who} {tokens} tokens of {call.key.id} on {call.process.name}, in {group!r}")

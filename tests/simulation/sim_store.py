@@ -20,7 +20,9 @@ class Store:
     def tell(self, messages):
         for message in messages:
             if type(message) is Fetch:
-                self._process.post(0.002 * self._process.random(), self._serve, message)
+                world = self._process.world
+                slow = world.shares and world.fault(world.copy_faults, ("slow store",))
+                self._process.post(world.pause_s() if slow else 0.002 * world.random(), self._serve, message)
 
     def reads_before_it_knows(self):
         """A store may find out what it lacks before it has read anything, or only afterwards."""

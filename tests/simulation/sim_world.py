@@ -16,7 +16,7 @@ from kvferry.engine.protocol.context import Config
 from kvferry.engine.protocol.messages import Area
 
 TIMEOUT_S = 1.0
-_LAYOUTS = [(1, 1)] * 7 + [(2, 1)] * 6 + [(1, 2)] * 4 + [(3, 1), (4, 1), (2, 2)]  # tensor ranks, pipeline stages
+LAYOUTS = [(1, 1)] * 7 + [(2, 1)] * 6 + [(1, 2)] * 4 + [(3, 1), (4, 1), (2, 2)]  # tensor ranks, pipeline stages
 _MISHAPS = *["cancel"] * 3, *["cut", "freeze"] * 2, "crash", "restart", "restart", "close", "settle"
 _FOREVER_S = 120
 
@@ -48,6 +48,7 @@ class Side:
             timeout_s=TIMEOUT_S,
             lease_s=world.lease_s,
             max_repairs=world.max_repairs,
+            source_timeout_s=TIMEOUT_S / 4,
             chunk_bytes=world.chunk_bytes,
             direct_chunk_bytes=2 * world.chunk_bytes,
             device_chunk_bytes=world.device_chunk_bytes,
@@ -86,6 +87,8 @@ class Side:
 
 
 class World:
+    shares = False  # whether every process has a cache that peers may read
+
     def __init__(self, seed, *, trace=False):
         self.random, self.trace = random.Random(seed).random, trace
         self.now_s, self.serials, self.counts = 0.0, itertools.count(), Counter()
@@ -104,7 +107,7 @@ class World:
         self.frame_faults = 0 if self._calm else self.pick((1e-9, 1e-9, 0.01, 0.04))
         self._mishaps = {int(100 * self.random()) for _ in range(0 if self._calm else self.pick((0, 1, 1, 2, 4)))}
         self.network, self.referee = Network(self), Referee(self)
-        self.prefill, self.decode = self._sides = [Side(self, name, self.pick(_LAYOUTS)) for name in "PD"]
+        self.prefill, self.decode = self._sides = [Side(self, name, self.pick(LAYOUTS)) for name in "PD"]
 
     def pick(self, choices):
         return choices[int(self.random() * len(choices))]

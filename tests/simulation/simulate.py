@@ -14,6 +14,7 @@ from collections import Counter
 from contextlib import suppress
 
 from sim_crowd import Crowd
+from sim_fleet import Fleet
 from sim_world import World
 from tqdm import tqdm
 
@@ -21,8 +22,8 @@ _BATCH = 250
 
 
 def world(seed, *, trace=False):
-    """Every tenth seed has peers that freeze for ever."""
-    return (Crowd if seed % 10 == 9 else World)(seed, trace=trace)
+    """Seeds that end in 6 or 7 fetch by content, and those that end in 9 have peers that freeze for ever."""
+    return {6: Fleet, 7: Fleet, 9: Crowd}.get(seed % 10, World)(seed, trace=trace)
 
 
 def simulate(seeds):
