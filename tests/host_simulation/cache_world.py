@@ -9,6 +9,7 @@ import itertools
 import math
 import os
 import random
+import socket
 import tempfile
 import warnings
 from collections import Counter
@@ -17,9 +18,9 @@ from contextlib import AsyncExitStack, contextmanager, nullcontext, suppress
 import torch
 import uvloop
 from cache_client import Client, Interrupted
-from cache_instance import Instance, Prompt
+from cache_instance import Instance, Prompt, require
 
-from kvferry.engine import Buffer, CacheSpec, Group
+from kvferry.engine import Buffer, CacheSpec, Group, PoolExhausted
 
 MIXTURES = (
     "full, window, window, full window, full window, full window window, state, full state, full state, compressed, "
@@ -53,8 +54,17 @@ class World:
         self.rng = rng = random.Random(seed)
         self.trace, self.counts, self.spec = trace, Counter(), draw_spec(rng)
         transport = rng.choice(["auto", "auto", "tcp"])
+        self.shares = seed % 10 in (5, 7, 8)
         self.instances = [
-            Instance(name, self.spec, rng, transport=transport, plain=rng.random() < 0.3, faulty=rng.random() < 0.25)
+            Instance(
+                name,
+                self.spec,
+                rng,
+                transport=transport,
+                plain=rng.random() < 0.3,
+                faulty=rng.random() < 0.25,
+                shares=self.shares,
+            )
             for name in "ABC"[: rng.choice([2, 2, 3])]
         ]
         self.abort_chance, self.event_chance = rng.choice([0, 0.01, 0.03]), rng.choice([0, 0.02, 0.06])
@@ -72,6 +82,9 @@ class World:
         self.trace(f"{self.spec.groups}\n" + "\n".join(instance.description for instance in self.instances))
         async with AsyncExitStack() as self._stack:
             self._folder = self._stack.enter_context(tempfile.TemporaryDirectory())
+            silent = self._stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+            self.silent_address = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
+            self.dead_address = f"ipc://{self._folder}/nobody"
             self._stack.push_async_callback(self._close)
             for instance in self.instances:
                 await instance.start(self._folder)
@@ -81,6 +94,8 @@ class World:
                     for name in "pqr":
                         self.spawn(self._clients(name))
                     self._pass_turn()
+            if self.shares:
+                await self._audit_sharing()
             await self._audit()
             for instance in self.instances:
                 instance.require_all_free()
@@ -187,6 +202,23 @@ class World:
             instance.change_weights(f"toy@{self._newest}")
             self._load(instance)
 
+    async def evict_during(self, fetch, peer, rng):
+        """Once the peer has begun to send, other prompts take all the blocks that they can get."""
+        sent = peer.engines[0].stats()["bytes_sent"]
+        for _ in range(200):
+            if fetch.handles[0].done() or peer.engines[0].stats()["bytes_sent"] > sent:
+                break
+            await asyncio.sleep(0)
+        self.counts["evictions during a read"] += peer.engines[0].stats()["bytes_sent"] > sent
+        others = []
+        with suppress(PoolExhausted):
+            while True:
+                others.append(peer.open("an evictor", Prompt([rng.randrange(1000) for _ in range(48)], b"evictor", {})))
+                others[-1].prepare_step(48)
+                others[-1].compute(0, 48)
+        for other in others:
+            await other.close()
+
     @contextmanager
     def _forked_child(self):
         """Forks now. At the end, the child tries to serve other prompts from the caches that it inherited."""
@@ -251,6 +283,46 @@ class World:
             instance = self.rng.choice(self.instances)
             instance.clear()
             await self._probe(client, instance, prompt, load=True)
+
+    async def _audit_sharing(self):
+        """No scrub raises a false alarm. A quiet peer gives all that it has, but never a bit that has flipped."""
+        self.abort_chance = self.event_chance = 0
+        for peer in filter(lambda instance: instance.caches, self.instances):
+            scrubbed = await peer.scrub()
+            require(not scrubbed.dropped_blocks, f"false alarm: {peer.name} has {scrubbed}")
+            asker = self.rng.choice([other for other in self.instances if other is not peer])
+            hits = ((peer.caches[0].match(each.tokens, salt=each.salt), each) for each in _distinct(self.prompts))
+            hit, prompt = max(hits, key=lambda pair: pair[0])
+            if not hit or asker.weights != peer.weights:
+                continue
+            prompt = prompt._replace(tokens=[*prompt.tokens[:hit], 0])
+            with suppress(PoolExhausted):
+                got = await self._fetch_anew(asker, prompt, hit, peer)
+                self.counts["fetches that had to hit"] += not asker.faults
+                require(
+                    asker.faults or got >= hit, f"refused: {asker.name} fetched {got} of {peer.name}'s {hit} tokens"
+                )
+                holder = peer.open("a holder", prompt)
+                layer = self.rng.choice(holder.layers())
+                await holder.close()
+                if holder.valid == hit and layer.kind != "state":  # a request has its own copy of that
+                    self.note("fault: flipped in a cache", f"{peer.name}: layer {layer.layer} at token {hit}")
+                    size = layer.view.shape[1] * (1 if layer.kind == "window" else layer.tokens)
+                    layer.view[layer.table[hit // size - 1], -1, -1, -1] ^= 1
+                    await self._fetch_anew(asker, prompt, hit, peer)
+                    require((await peer.scrub()).dropped_blocks, f"scrub: {peer.name} keeps a flipped block")
+
+    async def _fetch_anew(self, asker, prompt, hit, peer):
+        if any(cache.match(prompt.tokens, salt=prompt.salt) for cache in asker.caches):
+            asker.clear()
+        request = asker.open("the audit", prompt)
+        try:
+            request.prepare_load(hit)
+            request.fetch(self.new_id(), [peer.engines[0].address])
+            await request.commit()
+            return request.valid
+        finally:
+            await request.close()
 
     async def _probe(self, client, instance, prompt, *, load):
         with suppress(Interrupted):

@@ -67,7 +67,7 @@ class Fleet(World):
         sources.sort(key=lambda _: self.random())
         if self.random() < 0.3:
             listed = [sources.pop() for _ in range(self.pick((1, len(sources))))]
-            sources += [Hints("directory", [each for each in listed if each != STORE]), STORE]
+            sources += [Hints("directory", tuple(each for each in listed if each != STORE)), STORE]
         if not self._calm and self.random() < 0.2:
             sources.insert(0, "nobody")
         self.counts["transfers"] += 1
@@ -97,7 +97,9 @@ class Fleet(World):
                 self.at(0.003 * self.random(), self._on_all, process.side, _evict)
             case "flipped in a cache":
                 flipped = self._flipped.setdefault(process, [])
-                if blocks := [each for each in index_of(process.cache).blocks() if each.digests and each not in flipped]:
+                if blocks := [
+                    each for each in index_of(process.cache).blocks() if each.digests and each not in flipped
+                ]:
                     flipped.append(self.pick(blocks))
                     process.pool.flip(flipped[-1])
 

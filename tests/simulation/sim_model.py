@@ -80,7 +80,9 @@ def columns(lanes):
 def digest(values, lanes, rows, by_head=False):
     """Keyed by row and head, and additive, as the kernels' digest is."""
     heads, firsts = columns(lanes)
-    by_lane = np.add.reduceat(values * _ODD[rows.start : rows.stop].take(heads, 1), range(len(heads)) if by_head else firsts, 1)
+    by_lane = np.add.reduceat(
+        values * _ODD[rows.start : rows.stop].take(heads, 1), range(len(heads)) if by_head else firsts, 1
+    )
     cells = [0, *range(rows.cell - rows.start % rows.cell, rows.stop - rows.start, rows.cell)]
     return np.add.reduceat(by_lane, cells, 0)
 

@@ -256,7 +256,11 @@ class Process:
         pool.write(route, job.blocks, rows, values)
         if fault == "stray write":
             self._stray(job)
-        return None if fault == "torn write" else digest(pool.read(route, job.blocks, rows), route.lanes, rows, job.by_head)
+        return (
+            None
+            if fault == "torn write"
+            else digest(pool.read(route, job.blocks, rows), route.lanes, rows, job.by_head)
+        )
 
     def _stray(self, job):
         """Spoil some other row that this receive lacked, which may have passed its check already."""

@@ -6,6 +6,7 @@ python tests/simulation/simulate.py --seeds 1234 --trace
 
 import argparse
 import gc
+import logging
 import multiprocessing
 import signal
 import sys
@@ -71,6 +72,7 @@ def main(argv=None):
 
 def _prepare():
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent prints the counts so far
+    logging.disable(logging.WARNING)  # of each block that has gone bad
     gc.freeze()  # or each full collection would walk all of torch
     gc.set_threshold(20_000)
 
