@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from kvferry.engine.reuse.cache import PrefixCache as PrefixCache
     from kvferry.engine.sources.directory import Directory as Directory
     from kvferry.engine.sources.disk.store import DiskStore as DiskStore
-    from kvferry.engine.sources.memory import MemoryStore as MemoryStore
+    from kvferry.engine.sources.memory.store import MemoryStore as MemoryStore
     from kvferry.engine.sources.objects.store import ObjectStore as ObjectStore
     from kvferry.engine.telemetry.metrics import Metrics as Metrics
     from kvferry.engine.telemetry.reporting import Report as Report
@@ -44,7 +44,7 @@ _HOMES = {
     "Group": "layout.buffers",
     "Handle": "api.handle",
     "KVPool": "layout.pool",
-    "MemoryStore": "sources.memory",
+    "MemoryStore": "sources.memory.store",
     "Metrics": "telemetry.metrics",
     "ObjectStore": "sources.objects.store",
     "PoolExhausted": "reuse.allocator",

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvferry.engine.sources.disk import format
-from kvferry.engine.sources.disk.catalog import Part
+from kvferry.engine.copy.memory import Bytes
 from kvferry.engine.sources.disk.folder import is_damage
-from kvferry.engine.sources.disk.format import Bytes, File
+from kvferry.engine.sources.disk.format import File
+from kvferry.engine.sources.entries.layout import digest
+from kvferry.engine.sources.entries.reading import ReadPlan
 from kvferry.engine.sources.interface import Unreadable
-from kvferry.kernels.table import Digests, Int64s
+from kvferry.kernels.table import Digests
 
 _MAX_VECTORS = 1024  # IOV_MAX
 
@@ -23,46 +24,6 @@ class UnreadableFile(Unreadable):
 
     def __init__(self, file: File) -> None:
         self.file = file
-
-
-class Move(NamedTuple):
-    """Some heads of `tensors` like tensors of a file, and their place in as many lanes. Both are neighbours.
-
-    Offsets and sizes are those of one row.
-    """
-
-    source_offset: int
-    source_bytes: int
-    target_offset: int
-    target_bytes: int
-    taken: slice
-    placed: slice
-    tensors: int = 1
-
-    @property
-    def direct(self) -> bool:
-        """False if another sharding wrote the file. Its rows are then read aside, and the heads picked out."""
-        return self.source_bytes == self.target_bytes == self.taken.stop - self.taken.start
-
-    def following(self) -> Move:
-        """The move that would extend this one."""
-        source_offset = self.source_offset + self.tensors * self.source_bytes
-        target_offset = self.target_offset + self.tensors * self.target_bytes
-        return self._replace(source_offset=source_offset, target_offset=target_offset, tensors=1)
-
-
-class ReadPlan(NamedTuple):
-    """What a route takes from one file. The digest of the file's `heads[n]` adds to lane `lanes[n]`."""
-
-    part: Part
-    moves: list[Move]
-    tensors: set[int]
-    heads: Int64s
-    lanes: Int64s
-
-    @property
-    def aside_row_bytes(self) -> int:
-        return sum(move.tensors * move.source_bytes for move in self.moves if not move.direct)
 
 
 class _ByteRange(NamedTuple):
@@ -123,7 +84,7 @@ class FileRead:
         before, first, last = (row // layout.digest_rows for row in (file.rows[0], self.wanted[0], self.wanted[-1]))
         digests: Digests = file.digests(self._front)[first - before : last - before + 1].sum(axis=0, dtype=np.uint64)
         for number, values in self._extras.items():
-            surplus = format.digest(layout.tensors[number], self._surplus, values)
+            surplus = digest(layout.tensors[number], self._surplus, values)
             digests[slice(*layout.head_offsets[number : number + 2])] -= surplus.sum(axis=0, dtype=np.uint64)
         return digests[self.plan.heads]
 

@@ -22,8 +22,9 @@ from typing import Any, TypeVar
 
 from kvferry.engine.sources.disk import format
 from kvferry.engine.sources.disk.format import File
-from kvferry.engine.sources.disk.index import BrokenIndex, Entry, Index, connect
+from kvferry.engine.sources.disk.index import Entry, Index, connect
 from kvferry.engine.sources.disk.locks import FolderLock, Stall, Wait, is_busy, locked_at_once
+from kvferry.engine.sources.entries.catalog import BrokenIndex
 
 log = logging.getLogger("kvferry")
 

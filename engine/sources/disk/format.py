@@ -5,100 +5,25 @@ A header is a pure function of what the index knows of its file, so a load compa
 
 from __future__ import annotations
 
-import hashlib
 import json
 import re
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
-import numpy.typing as npt
 
-from kvferry.kernels.formula import GOLDEN, mix, word_keys
+from kvferry.engine.copy.memory import Bytes
+from kvferry.engine.sources.entries.catalog import Chain, Share
+from kvferry.engine.sources.entries.layout import Layout, compact, digest, seal
+from kvferry.engine.sources.entries.layout import Tensor as Tensor  # old pickles look for it here
 from kvferry.kernels.table import Digests, Rows
 
 VERSION = 1
 NAME = re.compile(r"([0-9a-f]{64})-([0-9a-f]{16}-[0-9]+)\.safetensors")
 
-Bytes: TypeAlias = npt.NDArray[np.uint8]
-
-DTYPES = {
-    "float64": ("F64", 8),
-    "int64": ("I64", 8),
-    "float32": ("F32", 4),
-    "int32": ("I32", 4),
-    "float16": ("F16", 2),
-    "bfloat16": ("BF16", 2),
-    "int16": ("I16", 2),
-    "float8_e4m3fn": ("F8_E4M3", 1),
-    "float8_e5m2": ("F8_E5M2", 1),
-    "int8": ("I8", 1),
-    "uint8": ("U8", 1),
-}
-"""The safetensors name and size of each torch dtype. Any other is stored as its bytes."""
-
-_ITEM_BYTES = dict(DTYPES.values())
 _HEADER_ALIGN_BYTES = 64
 _MAX_HEADER_BYTES = 16 << 20
-
-
-class Tensor(NamedTuple):
-    """A range of heads of one buffer, by global indices. It is stored as [row, head, width]."""
-
-    buffer: int
-    head: int
-    heads: int
-    name: str
-    dtype: str
-    width: int
-
-    @property
-    def item_bytes(self) -> int:
-        return _ITEM_BYTES[self.dtype]
-
-    @property
-    def head_bytes(self) -> int:
-        return self.width * self.item_bytes
-
-
-@dataclass(frozen=True)
-class Layout:
-    """The tensors that one writer puts in a file. Rows share a digest in runs of `digest_rows`."""
-
-    model: str
-    fingerprint: str
-    digest_rows: int
-    tensors: tuple[Tensor, ...]
-
-    @classmethod
-    @lru_cache(1024)
-    def parse(cls, text: str) -> Self:
-        model, fingerprint, digest_rows, tensors = json.loads(text)
-        return cls(model, fingerprint, digest_rows, tuple(Tensor(*tensor) for tensor in tensors))
-
-    @cached_property
-    def text(self) -> str:
-        return _compact([self.model, self.fingerprint, self.digest_rows, self.tensors])
-
-    @cached_property
-    def id(self) -> str:
-        return hashlib.sha256(self.text.encode()).hexdigest()[:16]
-
-    @cached_property
-    def head_offsets(self) -> list[int]:
-        """Where each tensor's heads start among the digests, and then their count."""
-        return [0, *accumulate(tensor.heads for tensor in self.tensors)]
-
-    @cached_property
-    def row_offsets(self) -> list[int]:
-        """Where each tensor would start in a file of one row, and then that row's bytes."""
-        return [0, *accumulate(tensor.heads * tensor.head_bytes for tensor in self.tensors)]
-
-    def __hash__(self) -> int:
-        return hash(self.id)
 
 
 @dataclass(frozen=True)
@@ -129,8 +54,7 @@ class File:
 
     @property
     def seal(self) -> np.uint64:
-        """Added to each stored digest, so that another prompt's digests and rows can't pass under this header."""
-        return np.uint64(int.from_bytes(self.key[:8], "little"))
+        return seal(self.key)
 
     def digests(self, front: Bytes) -> Digests:
         """The digests as [run, head], from the file's first `data_offset` bytes or more."""
@@ -163,6 +87,16 @@ class File:
         return self.data_offset + self.data_bytes
 
 
+def file_of(chain: Chain, share: Share) -> File:
+    scheme = chain.scheme
+    base = chain.keys[scheme.base(share.position)] if share.position % scheme.entry_tokens else None
+    return File(*share, base)
+
+
+def files_of(chain: Chain, position: int) -> list[File]:
+    return [file_of(chain, share) for share in chain.shares(position)]
+
+
 def file_name(key: bytes, part: str) -> str:
     """Relative to the folder of entries."""
     name = key.hex()
@@ -183,7 +117,7 @@ def identify(path: Path) -> File | None:
             (buffer, head, tensor["shape"][1], name.rpartition("[")[0], tensor["dtype"], tensor["shape"][2])
             for (buffer, head), (name, tensor) in zip(places, tensors.items(), strict=True)
         ]
-        layout = Layout.parse(_compact([meta["model"], meta["spec"], int(meta["digest_rows"]), described]))
+        layout = Layout.parse(compact([meta["model"], meta["spec"], int(meta["digest_rows"]), described]))
         first, count = int(meta["first_row"]), next(iter(tensors.values()))["shape"][0]
         base = bytes.fromhex(meta["base"]) if "base" in meta else None
         file = File(bytes.fromhex(meta["key"]), int(meta["tokens"]), layout, range(first, first + count), base)
@@ -212,21 +146,6 @@ def verify(path: Path) -> File | None:
     return file
 
 
-def digest(tensor: Tensor, rows: range, values: Bytes) -> Digests:
-    """The digest of each [row, head]. NumPy is slower than the kernels, but only odd rows and checks come here."""
-    values = values.reshape(len(rows), tensor.heads, tensor.head_bytes)
-    if tensor.head_bytes % 8:
-        values = np.pad(values, [(0, 0), (0, 0), (0, -tensor.head_bytes % 8)])
-    x = values.view("<u8") ^ _word_keys(values.shape[2] // 8)
-    sums = ((x & np.uint64(0xFFFFFFFF)) * (x >> np.uint64(32)) + x).sum(axis=2, dtype=np.uint64)
-    heads = np.arange(tensor.head, tensor.head + tensor.heads, dtype=np.uint64) << np.uint64(32)
-    places = np.uint64(tensor.buffer << 48) + heads + np.arange(rows.start, rows.stop, dtype=np.uint64)[:, None]
-    return mix(sums + places * np.uint64(GOLDEN))
-
-
-_word_keys = lru_cache(16)(word_keys)
-
-
 @lru_cache(256)
 def _describe(layout: Layout, rows: int, runs: int) -> str:
     """The rest of a header, which most files share."""
@@ -245,8 +164,4 @@ def _describe(layout: Layout, rows: int, runs: int) -> str:
             "shape": [rows, tensor.heads, tensor.width],
             "data_offsets": [start + rows * offset for offset in layout.row_offsets[index : index + 2]],
         }
-    return f"{_compact(meta)[1:]},{_compact(tensors)[1:]}"
-
-
-def _compact(value: object) -> str:
-    return json.dumps(value, separators=(",", ":"))
+    return f"{compact(meta)[1:]},{compact(tensors)[1:]}"

@@ -14,7 +14,9 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kvferry.engine.sources.disk.format import File, Layout, file_name
+from kvferry.engine.sources.disk.format import File, file_name
+from kvferry.engine.sources.entries.catalog import BrokenIndex
+from kvferry.engine.sources.entries.layout import Layout
 
 _SCHEMA = """
 PRAGMA page_size = 1024;
@@ -46,10 +48,6 @@ _ERRNOS = {
     sqlite3.SQLITE_PERM: errno.EACCES,
     sqlite3.SQLITE_READONLY: errno.EROFS,
 }
-
-
-class BrokenIndex(OSError):
-    """The index is missing or damaged."""
 
 
 class Entry(NamedTuple):

@@ -6,15 +6,15 @@ import logging
 from collections.abc import Callable, Iterable
 from functools import partial
 
+from kvferry.engine.copy.memory import Bytes
 from kvferry.engine.extent import Prompt
 from kvferry.engine.layout.plan import Route
-from kvferry.engine.sources.disk.catalog import Catalog, Chain
 from kvferry.engine.sources.disk.file_read import UnreadableFile
 from kvferry.engine.sources.disk.folder import MEND_WAIT, Folder
-from kvferry.engine.sources.disk.format import Bytes, File
-from kvferry.engine.sources.disk.index import BrokenIndex
+from kvferry.engine.sources.disk.format import File, files_of
 from kvferry.engine.sources.disk.locks import is_busy
 from kvferry.engine.sources.disk.reader import ChunkReader
+from kvferry.engine.sources.entries.catalog import BrokenIndex, Catalog, Chain
 from kvferry.engine.sources.interface import Damage
 from kvferry.kernels.table import Digests, Rows
 
@@ -60,14 +60,7 @@ class DiskPrefix:
         self._folder.count_use([self._chain.keys[end] for end in self._chain.path])
 
     def drop_damaged(self, suspects: Iterable[range]) -> Damage:
-        scheme, chain = self._chain.scheme, self._chain
-        step = scheme.entry_tokens
-        ends = {
-            min(start + step, self.tokens)
-            for each in suspects
-            for start in range(each.start // step * step, min(each.stop, self.tokens), step)
-        }
-        files = (file for end in sorted(ends) for file in chain.files(end))
+        files = (file for end in self._chain.ends(suspects) for file in files_of(self._chain, end))
         bad = self._unreadable + [file for file in files if self._folder.verify(file.name) != file]
         try:
             dropped = self._folder.discard(bad, MEND_WAIT)

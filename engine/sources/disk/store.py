@@ -13,12 +13,12 @@ from kvferry.engine.layout.checks import as_limit, int_list
 from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.layout.spec import CacheSpec
 from kvferry.engine.sources.disk import upkeep
-from kvferry.engine.sources.disk.catalog import Catalog
 from kvferry.engine.sources.disk.folder import Folder
 from kvferry.engine.sources.disk.reader import ChunkReader
-from kvferry.engine.sources.disk.scheme import Scheme
 from kvferry.engine.sources.disk.sink import DiskSink
 from kvferry.engine.sources.disk.source import DiskSource
+from kvferry.engine.sources.entries.catalog import Catalog
+from kvferry.engine.sources.entries.scheme import Scheme
 from kvferry.engine.sources.interface import Sink, Source, Store
 
 log = logging.getLogger("kvferry")
@@ -33,7 +33,6 @@ class DiskStore(Store):
 
     def __init__(self, path: str | os.PathLike[str], spec: CacheSpec, *, max_bytes: int | None = None) -> None:
         """Create or open the folder. Raises ValueError for one of a newer format, and OSError if it can't be used."""
-        _checked(spec)
         if max_bytes is not None:
             max_bytes = as_limit("max_bytes", max_bytes)
         self.__setstate__({"_folder": Folder(path, max_bytes), "spec": spec})
@@ -54,7 +53,7 @@ class DiskStore(Store):
     def with_spec(self, spec: CacheSpec) -> DiskStore:
         """The same folder and cap for another spec, as after a change of weights. It does not touch the disk."""
         store = object.__new__(type(self))
-        store.__setstate__({"_folder": self._folder, "spec": _checked(spec)})
+        store.__setstate__({"_folder": self._folder, "spec": spec})
         return store
 
     def __getstate__(self) -> dict[str, Any]:
@@ -85,7 +84,7 @@ class DiskStore(Store):
         return f"disk://{self.path}"
 
     def last_entry(self, tokens: int) -> range:
-        return range(self._scheme.base(tokens), tokens) if self._scheme.has_tails and tokens else range(0)
+        return self._scheme.last_entry(tokens)
 
     def source(self) -> Source:
         return DiskSource(self._folder, self._catalog, ChunkReader(self._scheme, str(self._folder.entries)))
@@ -99,9 +98,3 @@ class DiskStore(Store):
         except OSError as error:
             log.warning("the store matches nothing for now: %s", error)
             return 0
-
-
-def _checked(spec: CacheSpec) -> CacheSpec:
-    if not isinstance(spec, CacheSpec):
-        raise TypeError(f"a store needs a CacheSpec, not {type(spec).__name__}")
-    return spec

@@ -9,7 +9,8 @@ from typing import Any
 
 from kvferry.engine.sources.disk import format
 from kvferry.engine.sources.disk.folder import UPKEEP_WAIT, Folder
-from kvferry.engine.sources.disk.index import BrokenIndex, Index
+from kvferry.engine.sources.disk.index import Index
+from kvferry.engine.sources.entries.catalog import BrokenIndex
 
 
 def stats(folder: Folder) -> dict[str, Any]:

@@ -2,20 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from kvferry.engine.extent import Prompt
-from kvferry.engine.sources.disk.format import File, Layout
-from kvferry.engine.sources.disk.index import BrokenIndex, Index
-from kvferry.engine.sources.disk.scheme import Family, Scheme
+from kvferry.engine.sources.entries.layout import Layout
+from kvferry.engine.sources.entries.scheme import Family, Scheme
 
 _FIRST_BATCH = 8  # most misses are at the start, and should cost little
 _MAX_CONTENTS = 4096
 
 
+class BrokenIndex(OSError):
+    """The index is missing or damaged."""
+
+
+class EntryIndex(Protocol):
+    """What a catalog asks of a store."""
+
+    def parts(self, keys: Sequence[bytes]) -> dict[bytes, str]:
+        """For each of these entries that is stored, the `part` of each of its shares, with spaces between."""
+
+    def tails(self, bases: Sequence[bytes]) -> list[int]:
+        """The positions, in order, at which some prompt that went through these entries has a tail."""
+
+    def layout(self, layout_id: str) -> Layout: ...
+
+
+class Share(NamedTuple):
+    """What one writer stores of the entry `key`, which ends at `position`: its last rows, of one layout."""
+
+    key: bytes
+    position: int
+    layout: Layout
+    rows: range
+
+    @property
+    def part(self) -> str:
+        """What tells an entry's shares apart."""
+        return f"{self.layout.id}-{len(self.rows)}"
+
+
 class Part(NamedTuple):
+    """A share, whatever its entry."""
+
     layout: Layout
     rows: int
     mask: int
@@ -23,13 +54,13 @@ class Part(NamedTuple):
 
 @dataclass(eq=False)
 class Contents:
-    """The files of an entry, longest first. Most entries have the same, and share one of these."""
+    """The parts of an entry, longest first. Most entries have the same, and share one of these."""
 
     parts: dict[Family, list[Part]] = field(default_factory=dict)
     complete_rows: dict[Family, int] = field(default_factory=dict)
 
     def cover(self, family: Family, mask: int, rows: int) -> bool:
-        """Whether the files hold the last `rows` rows of these heads."""
+        """Whether the parts hold the last `rows` rows of these heads."""
         for part in self.parts.get(family, ()):
             mask &= ~part.mask if part.rows >= rows else -1
         return not mask
@@ -44,14 +75,18 @@ class Chain:
     keys: dict[int, bytes] = field(default_factory=dict)
     contents: dict[int, Contents] = field(default_factory=dict)
 
-    def file(self, position: int, family: Family, layout: Layout, rows: int) -> File:
-        stop = self.scheme.rows(family, position).stop
-        base = self.keys[self.scheme.base(position)] if position % self.scheme.entry_tokens else None
-        return File(self.keys[position], position, layout, range(stop - rows, stop), base)
+    def share(self, position: int, part: Part) -> Share:
+        stop = self.scheme.rows(self.scheme.family_of[part.layout.tensors[0].buffer], position).stop
+        return Share(self.keys[position], position, part.layout, range(stop - part.rows, stop))
 
-    def files(self, position: int) -> list[File]:
-        parts = self.contents[position].parts.items()
-        return [self.file(position, family, part.layout, part.rows) for family, own in parts for part in own]
+    def shares(self, position: int) -> list[Share]:
+        return [self.share(position, part) for own in self.contents[position].parts.values() for part in own]
+
+    def ends(self, suspects: Iterable[range]) -> list[int]:
+        """The entries that hold these ranges of tokens."""
+        step = self.scheme.entry_tokens
+        starts = (range(each.start // step * step, min(each.stop, self.tokens), step) for each in suspects)
+        return sorted({min(start + step, self.tokens) for own in starts for start in own})
 
     def pieces(self, family: Family, rows: range, tokens: int) -> Iterator[tuple[int, range]]:
         """The entry that has each run of these rows, last first, for a prompt that resumes after `tokens`."""
@@ -75,12 +110,14 @@ class Chain:
 
 
 class Catalog:
-    def __init__(self, scheme: Scheme) -> None:
-        self.scheme = scheme
+    """`heads` is a mask of the heads that an entry must have. By default it needs them all."""
+
+    def __init__(self, scheme: Scheme, heads: int = -1) -> None:
+        self.scheme, self.heads = scheme, heads
         self._known: dict[str, Contents] = {}
 
-    def longest(self, index: Index, prompt: Prompt, limit: int, usable: Callable[[int], bool] = bool) -> Chain:
-        """The longest prefix within the limit from which every head of every buffer can resume."""
+    def longest(self, index: EntryIndex, prompt: Prompt, limit: int, usable: Callable[[int], bool] = bool) -> Chain:
+        """The longest prefix within the limit from which every head that is needed can resume."""
         scheme, step = self.scheme, self.scheme.entry_tokens
         chain, reached = Chain(scheme), 0
         growing = [family for family in scheme.families if family.group.rules.grows]
@@ -108,7 +145,7 @@ class Catalog:
                 limit = gap - 1  # the ends in between need the same rows
         return chain
 
-    def exactly(self, index: Index, prompt: Prompt, tokens: int) -> Chain:
+    def exactly(self, index: EntryIndex, prompt: Prompt, tokens: int) -> Chain:
         """Whatever there is of the entries that lead up to this many tokens."""
         chain = Chain(self.scheme, tokens)
         positions = [0, *chain.path]
@@ -124,14 +161,14 @@ class Catalog:
                     return position
         return None
 
-    def _fetch(self, index: Index, chain: Chain, keys: dict[int, bytes]) -> None:
+    def _fetch(self, index: EntryIndex, chain: Chain, keys: dict[int, bytes]) -> None:
         found = index.parts(list(keys.values()))
         chain.keys |= keys
         for position, key in keys.items():
             parts = found.get(key, "")
             chain.contents[position] = self._known.get(parts) or self._parse(index, parts)
 
-    def _parse(self, index: Index, parts: str) -> Contents:
+    def _parse(self, index: EntryIndex, parts: str) -> Contents:
         scheme, contents = self.scheme, Contents()
         for part in str(parts).split():
             layout_id, _, rows = part.partition("-")
@@ -140,10 +177,11 @@ class Catalog:
                 raise BrokenIndex(f"the store's index lists a file {part!r} that can't be this entry's")
             family = scheme.family_of[layout.tensors[0].buffer]
             contents.parts.setdefault(family, []).append(Part(layout, int(rows), scheme.mask(layout)))
-        for family, own in contents.parts.items():
+        for family in scheme.families:
+            own, mask = contents.parts.get(family, []), family.mask & self.heads
             own.sort(key=lambda part: -part.rows)
-            whole = (part.rows for part in own if contents.cover(family, family.mask, part.rows))
-            contents.complete_rows[family] = next(whole, 0)
+            whole = (part.rows for part in own if contents.cover(family, mask, part.rows))
+            contents.complete_rows[family] = next(whole, 0) if mask else family.entry_rows
         if len(self._known) >= _MAX_CONTENTS:
             self._known.clear()
         self._known[parts] = contents

@@ -1,4 +1,4 @@
-"""How a spec's cache is cut into entries and files, and which heads a set of files covers.
+"""How a spec's cache is cut into entries and layouts, and which heads a layout covers.
 
 An entry holds the rows that a prompt gains over `entry_tokens` tokens. Nothing here depends on how buffers are
 grouped, since the fingerprint doesn't: buffers of the same kind form a *family*, whatever their groups.
@@ -16,16 +16,16 @@ from kvferry.engine.extent import Prompt
 from kvferry.engine.layout.buffers import Buffer, Group, dtype_name
 from kvferry.engine.layout.shard import Shard
 from kvferry.engine.layout.spec import CacheSpec
-from kvferry.engine.sources.disk.format import DTYPES, Layout, Tensor
+from kvferry.engine.sources.entries.layout import DTYPES, Layout, Tensor
 
-# These are part of the format.
+# These are part of the stored formats.
 _ENTRY_TOKENS = 16
 _RUN_BYTES = 4 << 20  # of the rows that share a digest: a chunk of any size can hold a whole run
 
-# These are the writer's choice. A file is one kernel call, with a lane for each head.
-_FILE_BYTES = 4 << 20
-_FILE_HEADS = 1 << 10
-_FILE_DIGESTS = 1 << 16
+# These are the writer's choice. An entry of one layout is one kernel call, with a lane for each head.
+_SHARE_BYTES = 4 << 20
+_SHARE_HEADS = 1 << 10
+_SHARE_DIGESTS = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +40,8 @@ class Family:
 
 class Scheme:
     def __init__(self, spec: CacheSpec) -> None:
+        if not isinstance(spec, CacheSpec):
+            raise TypeError(f"a store needs a CacheSpec, not {type(spec).__name__}")
         self.spec = spec
         self.entry_tokens = math.lcm(_ENTRY_TOKENS, spec.step_tokens)
         self._first_bits = [0, *accumulate(buffer.heads for buffer in spec.buffers)]
@@ -54,12 +56,20 @@ class Scheme:
         """A window or state may be valid only where its prompt ended, so that position gets an entry too."""
 
     @property
-    def largest_file_bytes(self) -> int:
+    def largest_share_bytes(self) -> int:
         heads = (buffer.head_bytes * self.family_of[n].entry_rows for n, buffer in enumerate(self.spec.buffers))
-        return max(_FILE_BYTES, *heads)
+        return max(_SHARE_BYTES, *heads)
 
     def keys(self, prompt: Prompt, positions: Iterable[int]) -> Iterator[bytes]:
         return (hashlib.sha256(self._seed + key).digest() for key in prompt.keys(positions))
+
+    def saved_tokens(self, tokens: int) -> int:
+        """Where a save of this many tokens ends."""
+        return tokens if self.has_tails else tokens - tokens % self.entry_tokens
+
+    def last_entry(self, tokens: int) -> range:
+        """As `Store.last_entry`."""
+        return range(self.base(tokens), tokens) if self.has_tails and tokens else range(0)
 
     def base(self, position: int) -> int:
         """Where the entry that ends at this position starts."""
@@ -79,12 +89,12 @@ class Scheme:
     def mask(self, layout: Layout) -> int:
         return sum(self.bits(*tensor[:3]) for tensor in layout.tensors)
 
-    def layouts(self, spec: CacheSpec, shard: Shard) -> list[Layout]:
-        """The files in which a rank saves an entry. Of the ranks that hold a head, the first saves it.
+    def layouts(self, spec: CacheSpec, shard: Shard, *, replicas: bool = False) -> list[Layout]:
+        """The layouts in which a rank saves an entry. Without `replicas`, only the first rank that holds a head does.
 
-        `spec` is the rank's own. A file keeps to one of its groups, since those share a block table.
+        `spec` is the rank's own. A layout keeps to one of its groups, since those share a block table.
         """
-        before = Shard(shard.tp_rank - 1, shard.tp_size, shard.layers) if shard.tp_rank else None
+        before = Shard(shard.tp_rank - 1, shard.tp_size, shard.layers) if shard.tp_rank and not replicas else None
         layouts = []
         for group in spec.groups:
             tensors = []
@@ -100,7 +110,7 @@ class Scheme:
         if not tensors:
             return []
         family = self.family_of[tensors[0].buffer]
-        most_heads = min(_FILE_HEADS, max(1, _FILE_DIGESTS * family.digest_rows // family.entry_rows))
+        most_heads = min(_SHARE_HEADS, max(1, _SHARE_DIGESTS * family.digest_rows // family.entry_rows))
         files: list[list[Tensor]] = []
         free_bytes = free_heads = 0
         for tensor in tensors:
@@ -108,7 +118,7 @@ class Scheme:
             while head < stop:
                 if min(free_heads, free_bytes // head_bytes) < stop - head:  # a tensor that is cut loads slower
                     files.append([])
-                    free_bytes, free_heads = max(_FILE_BYTES, head_bytes), most_heads
+                    free_bytes, free_heads = max(_SHARE_BYTES, head_bytes), most_heads
                 heads = min(stop - head, free_heads, free_bytes // head_bytes)
                 files[-1].append(tensor._replace(head=head, heads=heads))
                 head, free_heads, free_bytes = head + heads, free_heads - heads, free_bytes - heads * head_bytes
