@@ -14,14 +14,13 @@ import torch
 from kvferry.engine.copy.device import Device, Mark
 from kvferry.engine.copy.memory import Bytes, Mapped, Origin, Region, Staged
 from kvferry.engine.layout.pool import KVPool
-from kvferry.engine.protocol.actions import Job, Scatter
+from kvferry.engine.protocol.actions import Audit, Job, Scatter
 from kvferry.kernels.table import ALIGN_BYTES, CALLS_IN_FLIGHT, Digests, Kernels, Pages, Rows, Table
 from kvferry.transport.arena import FIRST_BYTE
 
 SAMPLE_BYTES = FIRST_BYTE
 """Outbound staging begins with this many random bytes, by which a receiver proves its path. No chunk lies there."""
 
-_SAMPLE_ROWS = Rows(0, SAMPLE_BYTES // 256, 1)
 _SAMPLE_LANE = Table(
     np.array([[0, 0, 0, 0, 1, 1, 256, 1, 0]]), block_rows=1, block_count=1, bounds=(0, 256), owner=None
 )
@@ -47,6 +46,20 @@ class PendingDigests:
         return self._digests
 
 
+class JoinedDigests(PendingDigests):
+    """The cells of several copies, one after another."""
+
+    def __init__(self, parts: Sequence[PendingDigests]) -> None:
+        self._parts = parts
+
+    @property
+    def ready(self) -> bool:
+        return all(part.ready for part in self._parts)
+
+    def result(self) -> Digests:
+        return np.concatenate([part.result() for part in self._parts])
+
+
 class Copier:
     """Each call queues its work behind the marks in `after`. It blocks only while the device has its fill of calls."""
 
@@ -59,7 +72,13 @@ class Copier:
         self._in_flight: deque[PendingDigests] = deque()
 
     def digest(self, job: Job, after: Sequence[Mark]) -> PendingDigests:
-        return self._run(after, lambda: self._direct.digest(_pages(job, self._pool), job.rows))
+        by_head = isinstance(job, Audit) and job.by_head
+        return self._run(after, lambda: self._direct.digest(_pages(job, self._pool), job.rows, by_head=by_head))
+
+    def with_margins(
+        self, work: Callable[[Sequence[Mark]], PendingDigests], margins: Sequence[Job], after: Sequence[Mark]
+    ) -> PendingDigests:
+        return JoinedDigests([work(after), *(self.digest(job, after) for job in margins)]) if margins else work(after)
 
     def gather(self, job: Job, target: Staged, after: Sequence[Mark], pool: Mapped | None = None) -> PendingDigests:
         """The job's blocks are those of `pool`, if it is given."""
@@ -69,9 +88,11 @@ class Copier:
         def work() -> Digests:
             target = _pages(job, self._pool)
             if isinstance(origin, Mapped):
-                return self._direct.scatter(_senders_pages(job, origin), target, job.rows, readback=self._readback)
-            source = self._dense(target.table, job.rows, self._bring_near(origin, job.size_bytes))
-            return self._kernels.scatter(source, target, job.rows, readback=self._readback)
+                kernels, source = self._direct, _senders_pages(job, origin)
+            else:
+                near = self._bring_near(origin, job.size_bytes)
+                kernels, source = self._kernels, self._dense(target.table, job.rows, near)
+            return kernels.scatter(source, target, job.rows, readback=self._readback, by_head=job.by_head)
 
         return self._run(after, work)
 
@@ -87,16 +108,17 @@ class Copier:
         self._run((), partial(self._gather, job, source, Staged(copy, 0))).result()
         return copy.tensor.numpy()
 
-    def write_sample(self, sample: bytes, staging: Region) -> PendingDigests:
+    def write_sample(self, sample: bytes, staging: Region, pattern: torch.Tensor, pattern_at: int) -> PendingDigests:
         def work() -> Digests:
             staged = Staged(staging, 0)
             staged.span(SAMPLE_BYTES).copy_(torch.frombuffer(bytearray(sample), dtype=torch.uint8))
-            return self._digest_sample(staged)
+            Staged(staging, pattern_at).span(len(pattern)).copy_(pattern)
+            return self._digest_sample(staged, SAMPLE_BYTES)
 
         return self._run((), work)
 
-    def digest_sample(self, origin: Staged, after: Sequence[Mark]) -> PendingDigests:
-        return self._run(after, partial(self._digest_sample, origin))
+    def digest_sample(self, origin: Staged, size_bytes: int, after: Sequence[Mark]) -> PendingDigests:
+        return self._run(after, partial(self._digest_sample, origin, size_bytes))
 
     def _run(self, after: Sequence[Mark], work: Callable[[], Digests]) -> PendingDigests:
         self._keep_in_flight(CALLS_IN_FLIGHT - 1)  # this call will write where the oldest one has its digests
@@ -123,9 +145,9 @@ class Copier:
             target.span(job.size_bytes).copy_(near.span(job.size_bytes), non_blocking=True)
         return digests
 
-    def _digest_sample(self, origin: Staged) -> Digests:
-        source = self._dense(_SAMPLE_LANE, _SAMPLE_ROWS, self._bring_near(origin, SAMPLE_BYTES))
-        return self._kernels.digest(source, _SAMPLE_ROWS)
+    def _digest_sample(self, origin: Staged, size_bytes: int) -> Digests:
+        rows = Rows(0, size_bytes // 256, size_bytes // SAMPLE_BYTES)
+        return self._kernels.digest(self._dense(_SAMPLE_LANE, rows, self._bring_near(origin, size_bytes)), rows)
 
     def _near(self, staged: Staged) -> Staged:
         """The same place if the kernels can address it, or else the bounce buffer, which the stream uses in turn."""
