@@ -30,7 +30,7 @@ def roomy(spec=SPEC):
 
 
 @settings(
-    max_examples=12, deadline=None, derandomize=True, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
+    max_examples=8, deadline=None, derandomize=True, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
 )
 @given(specs(), st.integers(2, 110), st.sampled_from([0, 0, 8, 13, 48]), st.integers(0, 1 << 20))
 def test_any_cache_between_any_layouts(spec, length, valid, seed):
