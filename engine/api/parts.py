@@ -19,6 +19,7 @@ from kvferry.engine.copy.queue import CopyQueue
 from kvferry.engine.copy.waiter import DeviceWaiter
 from kvferry.engine.driver.driver import Driver
 from kvferry.engine.driver.inbox import Inbox
+from kvferry.engine.driver.recorder import Recorder
 from kvferry.engine.driver.transfers import Transfers
 from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.planes import choice, staging
@@ -26,11 +27,15 @@ from kvferry.engine.planes.connections import Connections
 from kvferry.engine.planes.cuda import CudaPlane
 from kvferry.engine.planes.faults import FaultyConnection, FaultyEvents
 from kvferry.engine.planes.inbound import InboundStaging
+from kvferry.engine.planes.pattern import make_pattern, pattern_offset
 from kvferry.engine.planes.plane import PlaneSetup
 from kvferry.engine.protocol import limits
 from kvferry.engine.protocol.context import Config
 from kvferry.engine.protocol.messages import CODEC, Message
 from kvferry.engine.protocol.node import Node
+from kvferry.engine.reuse.cache import PrefixCache, index_of
+from kvferry.engine.reuse.shared import HostBlocks, SharedBlocks
+from kvferry.engine.sources.hints import Directories
 from kvferry.engine.sources.server import StoreServer
 from kvferry.engine.telemetry.reporting import Reporter
 from kvferry.kernels import select
@@ -40,7 +45,17 @@ from kvferry.transport.channel import ControlSockets
 from kvferry.transport.security import Keys
 from kvferry.transport.threads import in_thread
 
-_COUNTERS = "bytes_sent", "bytes_received", "bytes_saved", "repairs", "frames_dropped", "frames_late", "files_damaged"
+_COUNTERS = (
+    "bytes_sent",
+    "bytes_received",
+    "bytes_saved",
+    "repairs",
+    "frames_dropped",
+    "frames_late",
+    "files_damaged",
+    "blocks_damaged",
+    "blocks_evicted_in_read",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,9 +68,11 @@ class Parts:
     node: Node
     sockets: ControlSockets[Message]
     connections: Connections
+    copies: CopyQueue
     inbound: list[InboundStaging]
     faults: FaultyEvents | None
     transfers: Transfers
+    recorder: Recorder
 
     def stats(self) -> dict[str, Any]:
         """Safe from any thread: whatever the loop may change is copied in one step before it is walked."""
@@ -79,6 +96,8 @@ async def build(
     pool: KVPool, options: Options, reporter: Reporter, on_crash: Callable[[], None], stack: AsyncExitStack
 ) -> Parts:
     """Allocate, compile and listen. Closing the stack undoes it, in the opposite order."""
+    host = HostBlocks(options.share) if isinstance(options.share, SharedBlocks) else None
+    shared = index_of(options.share) if isinstance(options.share, PrefixCache) else None if host is None else host.index
     where = await in_thread(options.locate)
     listener = Listener(where.control)
     stack.callback(listener.close)
@@ -91,10 +110,11 @@ async def build(
     direct = stack.enter_context(select.paired()) if inline else kernels
     copier = Copier(pool, kernels, direct, device, readback=options.readback)
     planes, outbound, regions = await in_thread(partial(_staging, pool, device, options, where, config))
-    sample = await in_thread(partial(_write_sample, copier, outbound.values()))
+    pattern_at = {area: pattern_offset(len(region.tensor)) for area, region in outbound.items()}
+    sample = await in_thread(partial(_write_sample, copier, zip(outbound.values(), pattern_at.values(), strict=True)))
 
     device_chunk_bytes = config.device_chunk_bytes if CudaPlane in planes else 0
-    node = Node(replace(config, staging_areas=frozenset(outbound), device_chunk_bytes=device_chunk_bytes))
+    node = Node(replace(config, staging_areas=frozenset(outbound), device_chunk_bytes=device_chunk_bytes), shared)
     inbox = Inbox(node)
     stack.callback(inbox.events.clear)
     faults = (
@@ -115,7 +135,7 @@ async def build(
     )
     wrap = None if faults is None else partial(FaultyConnection, faults, copier)
     connections = Connections(options.transport, [plane(setup) for plane in planes], wrap)
-    node.server.access = await connections.serve(sample, stack)
+    node.server.access = await connections.serve(sample, pattern_at, stack)
     keys = None if options.secret is None else await in_thread(partial(Keys, options.secret))
     sockets = ControlSockets(CODEC, faults or inbox, listener, keys)
     stack.push_async_callback(sockets.close)
@@ -132,8 +152,19 @@ async def build(
     stack.callback(gate.close)
     saved = partial(inbox.call, node.saved)
     stores = StoreServer(node, pool, device, copier, copies, connections, faults or inbox, saved)
-    transfers = Transfers(pool, node, inbox, gate, stores, reporter)
-    driver = Driver(node, inbox, sockets, connections, copies, stores, transfers, on_crash)
+    directories = Directories(pool, config.group_address, partial(inbox.call, node.located))
+    stack.push_async_callback(directories.close)
+    recorder = Recorder(node.context, pool, device, waiter, copier, copies, partial(inbox.call, node.recorded))
+    stack.push_async_callback(recorder.close)
+    if shared is not None:
+        if shared.watcher is not None:
+            raise ValueError("another open engine shares or scrubs this cache already")
+        if options.directory is not None and config.rank == 0:
+            directories.list_in(options.directory, shared)
+            recorder.on_change = directories.changed
+        recorder.watch(shared)
+    transfers = Transfers(pool, node, inbox, gate, stores, directories, host, reporter)
+    driver = Driver(node, inbox, sockets, connections, copies, stores, directories, transfers, on_crash)
     stack.push_async_callback(driver.stop)
     stack.push_async_callback(stores.close)
     driver.start()
@@ -144,9 +175,11 @@ async def build(
         node=node,
         sockets=sockets,
         connections=connections,
+        copies=copies,
         inbound=list(inbound.values()),
         faults=faults,
         transfers=transfers,
+        recorder=recorder,
     )
 
 
@@ -167,6 +200,7 @@ def _config(pool: KVPool, options: Options, where: Locations, listener: Listener
         timeout_s=options.timeout_s,
         lease_s=options.offer_lease_s,
         max_repairs=options.max_repairs,
+        source_timeout_s=options.source_wait_s,
         chunk_bytes=options.chunk_bytes or limits.CHUNK_BYTES,
         direct_chunk_bytes=options.chunk_bytes or limits.DIRECT_CHUNK_BYTES,
         device_chunk_bytes=options.chunk_bytes
@@ -180,7 +214,7 @@ def _staging(pool: KVPool, device: Device, options: Options, where: Locations, c
     return staging.allocate(planes, options.transport, pool, device, config)
 
 
-def _write_sample(copier: Copier, outbound: Iterable[Region]) -> Digests:
-    sample = secrets.token_bytes(SAMPLE_BYTES)
-    digests, *_ = [copier.write_sample(sample, region).result() for region in outbound]
+def _write_sample(copier: Copier, outbound: Iterable[tuple[Region, int]]) -> Digests:
+    sample, pattern = secrets.token_bytes(SAMPLE_BYTES), make_pattern()
+    digests, *_ = [copier.write_sample(sample, region, pattern, at).result() for region, at in outbound]
     return digests
