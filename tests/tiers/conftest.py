@@ -15,9 +15,10 @@ def s3(request, tmp_path_factory):
 
 
 def make_bucket(server):
-    """SeaweedFS answers some seconds before it can store anything, and holds a write until then."""
+    """SeaweedFS takes one write at once, and then holds the next until it has warmed up."""
     assert request(server.port, "PUT", "/bucket").status == 200
-    assert request(server.port, "PUT", "/bucket/ready", bytes(1 << 20)).status == 200
+    for _ in range(3):
+        assert request(server.port, "PUT", "/bucket/ready", bytes(1 << 20)).status == 200
 
 
 class Folder:

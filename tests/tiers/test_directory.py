@@ -77,7 +77,20 @@ async def test_entries_end_with_their_engine_and_show_no_key(server):
         assert server.client.keys() == []
 
 
-async def test_a_lease_lasts_while_it_is_renewed_and_an_engine_that_froze_comes_back(server):
+async def test_a_lease_is_renewed(server):
+    directory = Directory(server.url, timeout_s=5, lease_s=3)
+    async with open_client(directory, "a") as a, open_client(directory) as asker:
+        a.announce(KEYS[:1])
+        await comes_to([("a", 0)], asker)
+        [lease] = server.client.keys("kvferry:1:engine:*")
+        before_ms = 3000
+        while 0 < (left_ms := server.client.pttl(lease)) <= before_ms:
+            before_ms = left_ms
+            await asyncio.sleep(0.02)
+        assert left_ms > before_ms
+
+
+async def test_an_engine_that_froze_is_forgotten_and_comes_back(server):
     directory = Directory(server.url, timeout_s=5, lease_s=0.3)
     async with open_client(directory, "a") as a, open_client(directory) as asker:
         a.announce(KEYS[:1])
