@@ -38,6 +38,10 @@ class BlockingHandle:
     def done(self) -> bool:
         return self._ended.is_set()
 
+    def fetching(self) -> bool:
+        """See `Handle.fetching`. It is cheap enough to poll."""
+        return self._handle.fetching()
+
     def result(self, timeout: float | None = None) -> Verdict:
         """Wait for the verdict. After a TimeoutError the transfer goes on, and its pages are still in use."""
         if timeout is not None:

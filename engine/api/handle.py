@@ -32,6 +32,13 @@ class Handle:
     def done(self) -> bool:
         return self._transfer.verdict is not None
 
+    def fetching(self) -> bool:
+        """Whether this is a pending send whose receiver has blocks, and has asked this rank to fill them.
+
+        Rank 0 is always asked. Another rank is not if it holds nothing that the receiver reads.
+        """
+        return self._lifetime.fetching(self._transfer)
+
     def result(self) -> Verdict:
         """The verdict of a transfer that is done."""
         if self._transfer.verdict is None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from kvferry.engine.api.options import Options
 from kvferry.engine.api.parts import Parts, build
+from kvferry.engine.driver.active import ActiveTransfer
 from kvferry.engine.driver.transfers import Transfers
 from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.protocol.node import Node
@@ -69,6 +70,9 @@ class Lifetime:
         if self._parts is None:
             raise RuntimeError("the engine is closed" if self.closed else _NOT_STARTED)
         return self._parts
+
+    def fetching(self, transfer: ActiveTransfer) -> bool:
+        return transfer.verdict is None and self._node is not None and self._node.fetching(transfer.key)
 
     def stats(self) -> dict[str, Any]:
         parts = self._parts  # first, since another thread may be closing the engine

@@ -76,6 +76,11 @@ class Node:
     def used(self, key: Key) -> bool:
         return key in self.transfers or key in self._used
 
+    def fetching(self, key: Key) -> bool:
+        """It changes nothing, so any thread may ask."""
+        offer = self.transfers.get(key)
+        return isinstance(offer, Offer) and offer.state is State.COPYING
+
     def send(self, transfer_id: str, snapshot: Snapshot, ready: int, meta: bytes | None) -> None:
         key = Key(Role.SEND, transfer_id)
         offer = Offer(self.context, self.barrier, key, self._finished, self.server.chunks.close, snapshot)
