@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Literal, Self
@@ -16,6 +16,7 @@ from kvferry.engine.layout.buffers import Buffer
 from kvferry.engine.layout.checks import as_float, as_limit
 from kvferry.engine.layout.geometry import Geometry, Place
 from kvferry.engine.layout.ownership import Ownership
+from kvferry.engine.layout.pointers import AddressSpace
 from kvferry.engine.layout.shard import Shard
 from kvferry.engine.layout.sizing import PerGroup
 from kvferry.engine.layout.skipped import SkippedRows
@@ -42,7 +43,7 @@ class Epoch:
 
 
 class KVPool:
-    """Paged KV memory. Make one with `allocate` or `wrap`.
+    """Paged KV memory. Make one with `allocate`, `wrap` or `from_pointers`.
 
     `views[name]` is indexed [block, row, head, width], with this rank's heads only.
     """
@@ -180,6 +181,38 @@ class KVPool:
         counts = dict.fromkeys(rows, max(size[0] for size in sizes.values()))
         counts |= sizing.per_group("num_blocks", num_blocks, spec) | {name: size[0] for name, size in sizes.items()}
         return cls(spec, shard, views, rows, counts, parts=sizing.per_group("block_parts", block_parts, spec))
+
+    @classmethod
+    def from_pointers(
+        cls,
+        spec: CacheSpec,
+        pointers: Mapping[str, int],
+        num_blocks: PerGroup,
+        block_tokens: PerGroup = sizing.DEFAULT_BLOCK_TOKENS,
+        *,
+        shard: Shard = _WHOLE,
+        strides: Mapping[str, Sequence[int]] | None = None,
+        device: torch.device | str = "cpu",
+    ) -> Self:
+        """The host's memory, by the address of each buffer. It must stay allocated for as long as the pool is used.
+
+        A buffer is [block, row, head, width] without gaps, unless `strides` gives the bytes between two of its
+        blocks, rows and heads.
+        """
+        buffers, strides = _held(spec, shard), strides or {}
+        names = {buffer.name for buffer in buffers}
+        if missing := sorted(names - set(pointers)):
+            raise ValueError(f"no pointer was given for {missing}")
+        if extra := sorted({*pointers, *strides} - names):
+            raise ValueError(f"this shard holds no buffers named {extra}")
+        rows, counts = sizing.block_rows(spec, block_tokens), sizing.per_group("num_blocks", num_blocks, spec)
+        if unsized := sorted({buffer.group for buffer in buffers} - set(counts)):
+            raise ValueError(f"num_blocks has no number for the groups {unsized}")
+        memory, views = AddressSpace(_usable(torch.device(device))), {}
+        for buffer in buffers:
+            shape = counts[buffer.group], rows[buffer.group], len(shard.heads(buffer))
+            views[buffer.name] = memory.view(buffer, pointers[buffer.name], shape, strides.get(buffer.name))
+        return cls.wrap(spec, views, shard=shard, block_tokens=block_tokens, num_blocks=num_blocks)
 
     @property
     def num_blocks(self) -> Any:
