@@ -1,0 +1,107 @@
+"""One rank's counters as plain samples, and the Prometheus series that they add up to."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from kvferry.engine.api.blocking import BlockingEngine
+from kvferry.engine.telemetry.reporting import Report
+from kvferry.engine.verdict import Reason
+
+DIRECTIONS = "send", "receive", "save", "load"
+
+
+class Metric(NamedTuple):
+    kind: Literal["counter", "gauge", "histogram"]
+    help: str
+    labels: tuple[str, ...] = ()
+
+
+METRICS = {
+    "transfers": Metric("counter", "Transfers that ended, by verdict.", ("direction", "outcome")),
+    "bytes": Metric("counter", "KV bytes moved by all ranks, repairs included.", ("direction",)),
+    "transfer_seconds": Metric("histogram", "Time of verified transfers, waiting left out.", ("direction",)),
+    "repairs": Metric("counter", "Rounds in which ranges that failed a check were fetched again."),
+    "tokens_admitted": Metric("counter", "Tokens that every rank verified."),
+    "tokens_refused": Metric("counter", "Tokens that were asked for and not verified."),
+    "faults_injected": Metric("counter", "Faults injected by the `faults` setting."),
+    "frames_dropped": Metric("counter", "Malformed or unexpected frames."),
+    "connections_refused": Metric("counter", "Connections that were turned away."),
+    "files_damaged": Metric("counter", "Files of the store that were found missing or damaged."),
+    "broken": Metric("gauge", "1 once the instance has lost a rank, after which every transfer fails."),
+}
+
+_PER_GROUP = "tokens_admitted", "tokens_refused"
+_PER_RANK = "faults_injected", "frames_dropped", "connections_refused", "files_damaged"
+_WAITING = "queued", "offered"
+_BUCKETS_S = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30
+_OPTIONS: dict[str, Any] = {"counter": {}, "gauge": {"multiprocess_mode": "max"}, "histogram": {"buckets": _BUCKETS_S}}
+_METHODS = {"counter": "inc", "gauge": "set", "histogram": "observe"}
+
+Sample = tuple[str, tuple[str, ...], float]
+"""A metric, its label values, and an increment, level or observation."""
+
+
+class Meter:
+    """What all ranks share, such as a verdict, is counted only by the one that `leads`."""
+
+    def __init__(self, engine: BlockingEngine, *, leads: bool) -> None:
+        self._engine = engine
+        self._leads = leads
+        self._reports: deque[Report] = deque()  # filled on the engine's thread
+        self._counted = dict.fromkeys(_PER_RANK + _PER_GROUP if leads else _PER_RANK, 0)
+        engine.observe(self._reports.append)
+
+    def take(self) -> list[Sample]:
+        """What is new. It costs nothing until a transfer has ended."""
+        samples: list[Sample] = []
+        while self._reports:
+            samples += self._describe(self._reports.popleft())
+        if samples:
+            stats = self._engine.stats()
+            samples += [(name, (), stats[name] - old) for name, old in self._counted.items() if stats[name] > old]
+            self._counted = {name: stats[name] for name in self._counted}
+            if self._engine.broken:
+                samples.append(("broken", (), 1))
+        return samples
+
+    def _describe(self, report: Report) -> list[Sample]:
+        verdict = report.verdict
+        if report.role == "send":
+            direction = "save" if report.peer else "send"
+        else:
+            direction = "receive" if report.peer.startswith("tcp://") else "load"
+        samples: list[Sample] = [("bytes", (direction,), report.size_bytes)]
+        if self._leads:
+            samples.append(("transfers", (direction, str(verdict.reason or "verified")), 1))
+            if verdict.repairs and report.role == "receive":
+                samples.append(("repairs", (), verdict.repairs))
+            if verdict.verified:
+                busy_s = sum(end - start for state, start, end in report.phases if state not in _WAITING)
+                samples.append(("transfer_seconds", (direction,), busy_s))
+        return samples
+
+
+class Series:
+    """The metrics under a server's prefix and labels. `classes` has prometheus_client's class for each kind."""
+
+    def __init__(self, prefix: str, labels: Sequence[str], classes: Mapping[str, Callable[..., Any]]) -> None:
+        self._metrics = {
+            name: classes[kind](f"{prefix}:kvferry_{name}", text, [*labels, *own], **_OPTIONS[kind])
+            for name, (kind, text, own) in METRICS.items()
+        }
+
+    def start(self, values: Sequence[object]) -> None:
+        """A series that appears only with its first event hides that event from rate()."""
+        zeros: list[Sample] = [(name, (), 0) for name, metric in METRICS.items() if not metric.labels]
+        for direction in DIRECTIONS:
+            zeros.append(("bytes", (direction,), 0))
+            zeros += [("transfers", (direction, str(outcome)), 0) for outcome in ("verified", *Reason)]
+        self.record(values, zeros)
+
+    def record(self, values: Sequence[object], samples: Iterable[Sample]) -> None:
+        """`values` are those of the server's labels."""
+        for name, own, value in samples:
+            getattr(self._metrics[name].labels(*values, *own), _METHODS[METRICS[name].kind])(value)
