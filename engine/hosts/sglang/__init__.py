@@ -1,0 +1,1 @@
+"""kvferry in SGLang. `plugin` is the entry point, and `transfer` the back end for prefill and decode."""

@@ -1,0 +1,64 @@
+"""Keeps the engine's name for the weights true while SGLang updates them."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+from kvferry.engine.api.blocking import BlockingEngine
+from kvferry.engine.hosts.common.checkpoints import Checkpoint
+from kvferry.engine.hosts.common.weights import RankDigest, WeightNames
+
+_CHANGING = "weights that are being updated"
+
+
+class Weights:
+    """Every rank makes the same calls. `digest` reads this rank's weights, and `version` is SGLang's for them.
+
+    An update may take hundreds of calls, so the weights are read only when the next request comes.
+    """
+
+    def __init__(
+        self,
+        engine: BlockingEngine,
+        checkpoint: Checkpoint,
+        digest: Callable[[], RankDigest],
+        gather: Callable[[Any], list[Any]],
+        version: Callable[[], str],
+        *,
+        caches: bool,
+    ) -> None:
+        self._engine, self._digest, self._gather, self._version = engine, digest, gather, version
+        self._caches = caches
+        self._names = WeightNames(engine.pool.spec.model, checkpoint, gather(digest()))
+        self._names.retire(version())
+        self._reloaded: Checkpoint | None = None
+        self._cached_under: set[str] = set()
+
+    def changing(self) -> None:
+        """Call before anything writes the weights. It cancels the pending transfers."""
+        self._reloaded = None
+        self._engine.change_weights(_CHANGING)
+
+    def reloaded(self, checkpoint: Checkpoint) -> None:
+        self._reloaded = checkpoint
+
+    def flushed(self) -> None:
+        self._cached_under.clear()
+
+    def current(self) -> bool:
+        """Call for each new request. False while the radix cache may hold the KV of other weights."""
+        if self._engine.pool.spec.model == _CHANGING:
+            self._names.written(self._gather(secrets.token_hex())[0])
+            ranks = self._gather(self._digest())
+            if self._reloaded is not None:
+                self._names.reloaded(self._reloaded, ranks)
+            self._engine.change_weights(self._names.name(ranks, self._version()))
+        if self._caches:
+            self._cached_under.add(self._engine.pool.spec.model)
+        return len(self._cached_under) <= 1
+
+    def admit(self) -> None:
+        if not self.current():
+            raise ValueError("the radix cache has KV from before the weights changed: call /flush_cache")
