@@ -255,7 +255,7 @@ def _held_from(pool: KVPool, tables: Mapping[str, Int64s], prompt: Prompt) -> di
 def _first_listed(table: Int64s, valid: int, block_rows: int) -> int:
     """The first row beyond the valid prefix that has a block."""
     listed = np.flatnonzero(table[valid // block_rows :] != HOLE)
-    return max(valid, (valid // block_rows + int(listed[0])) * block_rows) if len(listed) else valid
+    return max(valid, (valid // block_rows + int(listed[0]) if len(listed) else len(table)) * block_rows)
 
 
 def blocks_of(table: Int64s, rows: range, block_rows: int) -> Int64s:

@@ -111,6 +111,15 @@ async def test_blocks_in_parts_clash_with_another_groups_whole_ones():
         assert truth.holds(pool, extent)
 
 
+async def test_a_prompt_that_ends_a_chunk_needs_none_of_its_blocks():
+    spec = spec_with(Group("full"), Group("local", "chunked", 32))
+    async with open_side(spec) as prefill, open_side(spec) as decode:
+        extent = Extent(TOKENS[:64], {"full": range(4), "local": [-1] * 4}, salt=b"", whole_blocks=True)
+        prefill.send("a", prefill.extents(TOKENS[:64], truth := Truth(spec, 64)))
+        assert (await agreed(decode.receive("a", [extent], prefill.address))).verified
+        assert decode.holds(truth, [extent])
+
+
 async def test_a_queued_receive_starts_later_or_learns_that_the_offer_is_gone():
     async with open_side() as prefill, open_side() as decode:
         cache = PrefixCache(decode.pools[0])

@@ -1,6 +1,5 @@
 """What a seed chooses for its model: the settings of the instances, and prompts."""
 
-from caches.layers import HAS_LAYER_CONFIGS
 from caches.models import MAX_TOKENS, Setup
 from vllm_instance import STOP_TOKEN
 from vllm_runner import GUESS, Script
@@ -41,7 +40,7 @@ def draw_setups(rng, model, store_path, *, hasty, calm):
         media_cache = rng.choice(["lru", "lru", "shm"]) if rng.random() < (0.9 if hashes_media else 0.1) else None
         if streams:  # with no ticket to say how it names media, both instances must see the same of them
             media_cache = ("shm" if shm else "lru") if hashes_media else None
-        # Before 0.35, vLLM copies the block of such a hit even if another request fills it in the same step.
+        # vLLM copies the block of such a hit even if another request fills it in the same step.
         match_unit = 4 if model.has_state and not stalls and caching and rng.random() < 0.3 else None
         batch_tokens = rng.choice([19, 48, 19 if "stream" in options else MAX_TOKENS, MAX_TOKENS])
         yield Setup(
@@ -55,7 +54,7 @@ def draw_setups(rng, model, store_path, *, hasty, calm):
             layout=_draw_layout(rng, model, block_parts),
             pool_requests=pool_requests,
             batch_tokens=9 * MAX_TOKENS if stalls and caching else batch_tokens,
-            batch_requests=min(rng.choice([2, 8]), 1 if match_unit and not HAS_LAYER_CONFIGS else 8),
+            batch_requests=1 if match_unit else rng.choice([2, 8]),
             asynchronous=pp == 1 and rng.random() < 0.5,
             prefix_caching=caching,
             retention=rng.choice([0, 0, None]),

@@ -169,7 +169,7 @@ class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         weights = self._settings.weights
         if weights is None and rank == 0:
             weights = weights_of(config.model_config, load_format)
-        drafts = _gather(draft_of(config.speculative_config, load_format) if len(models) > 1 else None)
+        drafts = _gather(draft_of(config, load_format) if len(models) > 1 else None)
         every_layer = [layer for own in _gather([each.layer for each in held]) for layer in own]
         spec = layers.whole_spec(_gather(weights)[0], numerics_of(config.model_config, drafts[-1]), every_layer)
         if self._settings.store_path is not None:

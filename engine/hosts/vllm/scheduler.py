@@ -177,7 +177,8 @@ class SchedulerHalf:
         return True
 
     def _watch_room(self, *, running: bool) -> None:
-        now_s, starved, self._refused = time.monotonic(), self._refused and not running, False
+        starved = not running and (self._refused or self._loads.any_waits_to_run())
+        now_s, self._refused = time.monotonic(), False
         self._starved_s = (self._starved_s or now_s) if starved else None
         if self._starved_s and now_s - self._starved_s >= _STARVED_S:
             self._offers.make_room()

@@ -58,8 +58,11 @@ def weights_of(model_config: Any, load_format: str) -> str:
     )
 
 
-def draft_of(speculative_config: Any, load_format: str) -> str:
-    model_config = speculative_config.draft_model_config
+def draft_of(config: Any, load_format: str) -> str:
+    """From a `VllmConfig`. Draft layers in the model's own checkpoint have its name, also after it changes."""
+    speculative_config = config.speculative_config
+    if (model_config := speculative_config.draft_model_config).model == config.model_config.model:
+        return str(speculative_config.method)
     try:
         return f"{speculative_config.method} {weights_of(model_config, load_format)}"
     except ValueError:  # wrong draft weights can lower the rate of acceptance, but change no answer

@@ -122,6 +122,11 @@ class Loads:
         # A stream's request can be preempted, and vLLM may wipe its blocks before the stream is cancelled.
         self._commands.append(Load(request_id, extent, None if claimed else new_id(), whole=streamed))
 
+    def any_waits_to_run(self) -> bool:
+        """Whether a request's load has ended, and vLLM has not yet found it the blocks to go on."""
+        loaded = (it.tracked.request for it in self._loaders.values() if it.stage is Stage.LOADING)
+        return any(request.status.name in ("WAITING", "PREEMPTED") for request in loaded)
+
     def from_store(self, request_id: str) -> bool:
         return self._loaders[request_id].from_store
 

@@ -64,12 +64,14 @@ class Offers:
         self._blocks, self._keys, self._commands = blocks, keys, commands
         self._calls: Recent[str, Call] = Recent()
         self._sampled: Recent[str, Prompt] = Recent()  # the prompts that have several samples
+        self._call_of: Recent[str, Call] = Recent()  # by request, since one can be aborted after it has ended
         self._running: dict[str, Prompt] = {}
         self._offers: dict[str, Offer] = {}
         self._streams: dict[str, Offer] = {}  # those that have been scheduled, and can still grow
 
     def added(self, tracked: Tracked) -> None:
         prompt = self._running[tracked.id] = self._join(Origin.of(tracked.id), tracked.params.get("transfer_id"))
+        self._call_of[tracked.id] = prompt.call
         if prompt.call.owners.setdefault(prompt.index, tracked.id) == tracked.id:
             self._offers[tracked.id] = Offer(tracked, prompt)
             if self._blocks.states:
@@ -203,8 +205,9 @@ class Offers:
 
     def abandoned(self, request_id: str) -> None:
         """Nobody wants a request's offer any more, and so nobody wants the others of its call."""
-        if (offer := self._offers.get(request_id)) is not None and not offer.withdrawn:
-            self._close(offer.prompt.call)
+        offer = self._offers.get(request_id)
+        if (call := self._call_of.get(request_id)) is not None and not (offer and offer.withdrawn):
+            self._close(call)
 
     def freed(self, request_id: str) -> None:
         if (offer := self._offers.pop(request_id, None)) is not None:
