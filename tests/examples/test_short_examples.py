@@ -41,6 +41,19 @@ def test_one_ranks_veto_holds_for_both(run):
     assert sender == "prefill was told: content"
 
 
+def test_a_fleet_shares_prefixes_and_no_flipped_bit(run):
+    assert run("fleet.py") == [
+        "turn-1 on A: 0 cached, 0 fetched, 64 computed",
+        "turn-2 on B: 0 cached, 64 fetched, 64 computed",
+        "turn-3 on C: 0 cached, 128 fetched, 64 computed",
+        "turn-4 on A: 64 cached, 128 fetched, 64 computed",
+        "turn-4-again on B: 128 cached, 64 fetched, 64 computed",
+        "A: B met 1 bad, a scrub dropped 7",
+        "B: B met 0 bad, a scrub dropped 0",
+        "C: B met 0 bad, a scrub dropped 0",
+    ]
+
+
 def test_a_blocking_host(run):
     *joined, cached = run("blocking_host.py")
     assert sorted(joined) == [

@@ -14,7 +14,9 @@ HAPPENINGS = (
     "preemptions, queued receives, receive: cancelled, receive: incompatible, receive: prompt_mismatch, "
     "receivers with shorter prompts, receives of whole blocks, receives that had to verify, "
     "receives that had to verify after a change, saves during prefill, steps across a change, store hits, "
-    "streamed offers, weight changes, rejected drafts, requests with trimmed windows"
+    "streamed offers, weight changes, rejected drafts, requests with trimmed windows, "
+    "fetches that gained, fetches that had to hit, fetches with a dead source, fetches with a silent source, "
+    "evictions during a read, fault: flipped in a cache"
 )
 
 
@@ -38,6 +40,7 @@ def test_no_request_attends_to_a_wrong_row_and_clean_transfers_verify():
         (plants.state_is_saved_under_the_wrong_position, [3, 12]),
         (plants.a_received_window_is_sent_on, [79, 143]),
         (plants.reused_rows_are_not_copied, [3, 4]),
+        (plants.a_peer_vouches_for_any_block, [5, 7, 8]),
         (plants.every_receive_is_refused, [0, 1]),
         (plants.nothing_is_cached, [0, 1]),
     ],

@@ -128,18 +128,31 @@ def expected_digests(case, side):
     return [[total & MASK for total in totals] for totals in cells.values()]
 
 
-def call(kernels, name, source, target, rows):
+def expected_by_head(case, side):
+    start, stop, cell = map(int, case.rows)
+    cells = {token // cell: {} for token in range(start, stop)}
+    for number, (lane, offsets) in enumerate(zip(case.lanes, side.offsets, strict=True)):
+        for token, heads in enumerate(side.before[offsets], start):
+            for head, data in enumerate(heads, lane.first_head):
+                totals = cells[token // cell]
+                totals[number, head] = totals.get((number, head), 0) + row_digest(
+                    data.tobytes(), lane.buffer, head, token
+                )
+    return [[total & MASK for total in totals.values()] for totals in cells.values()]
+
+
+def call(kernels, name, source, target, rows, by_head=False):
     """Make a call and wait for it."""
     if name == "digest":
-        digests = kernels.digest(source, rows)
+        digests = kernels.digest(source, rows, by_head=by_head)
     elif name == "gather":
         digests = kernels.gather(source, target, rows)
     else:
-        digests = kernels.scatter(source, target, rows, readback=name == "readback")
+        digests = kernels.scatter(source, target, rows, readback=name == "readback", by_head=by_head)
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     assert digests.dtype == np.uint64
-    assert digests.shape == (rows.cells, len(source.table.lanes))
+    assert digests.shape == (rows.cells, source.table.heads if by_head else len(source.table.lanes))
     return digests.tolist()
 
 
@@ -157,6 +170,8 @@ def check_case(kernels, case, calls=CALLS, device="cpu"):
         assert call(kernels, name, source.pages, target.pages, case.rows) == digests, name
         assert np.array_equal(target.now(), wanted), name
         assert np.array_equal(source.now(), source.before), name
+    name = next(name for name in ("readback", "scatter", "digest") if name in (*calls, "digest"))
+    assert call(kernels, name, source.pages, target.pages, case.rows, by_head=True) == expected_by_head(case, source)
 
 
 def one_lane(memory, offset, strides, *, width, blocks, heads=1, block_rows=1):

@@ -18,7 +18,7 @@ def diagram(table):
     for (state, event), target in table.items():
         if target is not state or event in (lifecycle.Event.FETCH, lifecycle.Event.RESTART):
             edges[state, target].append(event)
-    [first] = {state for state, _ in edges} - {target for state, target in edges if target is not state}
+    (first, _), *_ = edges
     lines = [f"{state} --> {target}: {', '.join(events)}" for (state, target), events in edges.items()]
     lines = [f"[*] --> {first}", *lines, f"{lifecycle.State.DONE} --> [*]"]
     return ["```mermaid", "stateDiagram-v2", *(f"    {line}" for line in lines), "```"]
@@ -38,6 +38,10 @@ def limits_table():
         ("Pending transfers in an engine", f"{limits.MAX_PENDING:,}", "`overloaded`"),
         ("Receives that wait for an offer, from one peer", f"{limits.MAX_PENDING:,}", "`overloaded`"),
         ("The same, from all peers", f"{limits.MAX_PARKED_BYTES >> 20} MiB of requests", "`overloaded`"),
+        ("Sources of one fetch", f"{limits.MAX_SOURCES:,}", "`ValueError`"),
+        ("Blocks that a fetch takes from one peer", f"{limits.MAX_KEYS:,}", "The next source goes on from there."),
+        ("Reads of shared blocks, from all peers", f"{limits.MAX_PENDING:,}", "The reader goes on to its next source."),
+        ("Idle connections that only fetches have used", f"{limits.MAX_IDLE_PEERS}", "The oldest is closed."),
         ("Finished ids that an engine remembers", f"{limits.MAX_REMEMBERED:,}", forgotten),
         ("A verdict's `evidence`", f"{limits.MAX_EVIDENCE} items", "The rest is left out."),
         ("A verdict's `detail`", f"{limits.MAX_DETAIL_CHARS:,} characters", "The rest is left out."),
@@ -67,6 +71,7 @@ def messages_table():
 
 SECTIONS = {
     "receive": diagram(lifecycle.RECEIVE),
+    "fetch": diagram(lifecycle.FETCH),
     "send": diagram(lifecycle.SEND),
     "save": diagram(lifecycle.SAVE),
     "limits": limits_table(),

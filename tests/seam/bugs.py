@@ -1,11 +1,16 @@
 """Plants a bug in the protocol or the prefix cache, for a test to show that it would be noticed."""
 
 from kvferry.engine import PrefixCache
+from kvferry.engine.index import Recorded
+from kvferry.engine.protocol.context import Context
 from kvferry.engine.protocol.group.barrier import Barrier, tally
+from kvferry.engine.protocol.group.settle import Settlement
 from kvferry.engine.protocol.messages import Decision
 from kvferry.engine.protocol.node import Node
+from kvferry.engine.protocol.receive import part
 from kvferry.engine.protocol.receive.fetch import PeerFetch
 from kvferry.engine.protocol.receive.ledger import Ledger
+from kvferry.engine.protocol.receive.part import Part
 from kvferry.engine.protocol.receive.receive import Receive
 from kvferry.engine.protocol.send.chunks import ChunkScheduler
 from kvferry.engine.protocol.transfer import Transfer
@@ -78,3 +83,34 @@ def commit_without_verdict(monkeypatch):
     monkeypatch.setattr(
         PrefixCache, "commit", lambda cache, extent, _: cache.commit_computed(extent, start=0, end=len(extent.tokens))
     )
+
+
+def vouch_for_any_block(monkeypatch):
+    """What a rank reads from its cache is not compared with the digests that were recorded."""
+    monkeypatch.setattr(Recorded, "differing", lambda *_: [])
+
+
+def trust_earlier_parts(monkeypatch):
+    """After a failed check, a fetch does not read back what earlier sources gave."""
+    monkeypatch.setattr(Part, "suspect", property(lambda _: False, lambda *_: None), raising=False)
+
+
+def scrub_alone(monkeypatch):
+    """Each rank drops only what it has found itself."""
+    original = Settlement._close
+    monkeypatch.setattr(Settlement, "_close", lambda self, number, tags: original(self, number, self._open[number]))
+
+
+def record_messages(monkeypatch):
+    """Returns a list that gains each message which any engine sends."""
+    original, sent = Context.send, []
+    monkeypatch.setattr(
+        Context, "send", lambda self, link, message: (sent.append(message), original(self, link, message))
+    )
+    return sent
+
+
+def read_by_tags(monkeypatch):
+    """A reader has only the halves of the keys that a question shows, as a peer that was asked would."""
+    original = part.keys_after
+    monkeypatch.setattr(part, "keys_after", lambda *each: [key[:16] + bytes(16) for key in original(*each)])

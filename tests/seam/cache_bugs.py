@@ -10,6 +10,7 @@ from kvferry.engine.extent import BlockOwner, Prompt, Snapshot
 from kvferry.engine.reuse import rows
 from kvferry.engine.reuse.windows import TrimmedWindow
 from kvferry.transport import codec
+from seam import bugs
 
 
 def a_windows_partly_written_block_is_shared(patch):
@@ -98,6 +99,11 @@ def every_receive_is_refused(patch):
 def nothing_is_cached(patch):
     patch.setattr(PrefixCache, "_save_state", lambda *_: None)
     return "Violation: no hit"
+
+
+def a_peer_vouches_for_any_block(patch):
+    bugs.vouch_for_any_block(patch)
+    return "WrongRow: "
 
 
 def _fix_field(patch, name, value):

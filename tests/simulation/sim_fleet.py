@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from sim_hosts import Fetcher, Request
-from sim_model import BLOCKS, Text, needed
+from sim_model import Text, needed
 from sim_process import STORE
 from sim_referee import Violation
 from sim_world import LAYOUTS, TIMEOUT_S, Side, World
@@ -32,9 +32,11 @@ class Fleet(World):
         for number in range(self.pick((1, 2, 3))):
             self._fetch(f"f{number}", _WARM_S + self.pick((0, 0.01, 0.1)) * number)
         if self.fault(self._peer_faults * 3, ("dead source",)):
-            self.at(_WARM_S * 2 * self.random(), lambda: self.pick(self.pick(self._peers).processes).kill())
+            self.at(_WARM_S * (0.5 + 1.5 * self.random()), lambda: self.pick(self.pick(self._peers).processes).kill())
         if self.fault(self._peer_faults * 3, ("slow source",)):
-            self.at(_WARM_S * 2 * self.random(), lambda: self.pick(self.pick(self._peers).processes).freeze(3))
+            self.at(
+                _WARM_S * (0.5 + 1.5 * self.random()), lambda: self.pick(self.pick(self._peers).processes).freeze(3)
+            )
         self.drain(until_s=3 * TIMEOUT_S)
         self.chunk_faults = self.twin_faults = self.copy_faults = self.frame_faults = self._peer_faults = 0
         self._mishaps = ()
@@ -62,7 +64,7 @@ class Fleet(World):
             request.computed = min(length, self.pick((8, 16, 1 + int(self.random() * length))))
         sources = [STORE, *(side.address for side in self._peers)]
         for side in self._peers:
-            held = self.pick((length, length - length % 8, 1 + int(self.random() * length)))
+            held = self.pick((length, length - length % 8 or length, 1 + int(self.random() * length)))
             self.at(after_s - 0.002, self._on_all, side, _compute, Text(text.tokens[:held]))
         sources.sort(key=lambda _: self.random())
         if self.random() < 0.3:
@@ -121,13 +123,12 @@ class Fleet(World):
 def _compute(process, text):
     """Only what is not cached, so that a block which has gone bad stays so."""
     length, pool = len(text.tokens), process.pool
-    if length:
-        with process.cache.reserve(text.tokens, salt=text.salt, reuse_rows=False) as extent:
-            start = extent.valid_tokens
-            for group in pool.held_groups:
-                rows = range(0 if group.kind == "state" else start // group.row_tokens, needed(group, length).stop)
-                pool.compute(text, group, extent.blocks[group.name], rows, length)
-            process.cache.commit_computed(extent, start=start, end=length)
+    with process.cache.reserve(text.tokens, salt=text.salt, reuse_rows=False) as extent:
+        start = extent.valid_tokens
+        for group in pool.held_groups:
+            rows = range(0 if group.kind == "state" else start // group.row_tokens, needed(group, length).stop)
+            pool.compute(text, group, extent.blocks[group.name], rows, length)
+        process.cache.commit_computed(extent, start=start, end=length)
 
 
 def _evict(process):

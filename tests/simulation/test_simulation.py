@@ -5,8 +5,7 @@ import shlex
 import pytest
 import seam.bugs
 from sim_referee import Violation
-from sim_world import World
-from simulate import main, simulate
+from simulate import main, simulate, world
 
 # A seed's world shifts whenever the protocol does, so what one finds is also staged in tests/protocol.
 SEEDS = range(600)
@@ -15,7 +14,8 @@ FOUND_BUGS = [3925, 13192, 15933, 43838, 72054]
 FAULTS = (
     "cancel, close, crash, cut, damaged on disk, delay, drop, duplicate, evicted from disk, failed attach, "
     "failed copy, flipped bit, freeze, frozen for ever, garble, late call, missed call, other salt, reorder, replay, "
-    "restart, shorter prompt, skip, skip and duplicate, slow copy, stray write, torn write, wrong total"
+    "restart, shorter prompt, skip, skip and duplicate, slow copy, stray write, torn write, wrong total, "
+    "dead source, slow source, slow store, evicted during a read, flipped in a cache"
 )
 ENDINGS = "verified repaired coverage content prompt_mismatch cancelled timeout expired peer_lost rank_lost miss"
 
@@ -24,13 +24,14 @@ def test_the_promises_hold_under_every_fault():
     counts, failures = simulate([*SEEDS, *FOUND_BUGS])
     assert not failures, "\n".join(failures)
     expected = [f"fault: {kind}" for kind in FAULTS.split(", ")] + [f"receive: {end}" for end in ENDINGS.split()]
+    expected += "fetches that gained", "blocks_damaged", "blocks_evicted_in_read", "blocks dropped by a scrub"
     assert [name for name in [*expected, "cache hits"] if not counts[name]] == []
 
 
 def test_a_seed_plays_out_the_same_way_twice(capsys):
     def trace():
         for seed in range(10):
-            World(seed, trace=True).run()
+            world(seed, trace=True).run()
         return capsys.readouterr().out
 
     assert trace() == trace() != ""
@@ -44,6 +45,8 @@ def test_a_seed_plays_out_the_same_way_twice(capsys):
         (seam.bugs.decide_alone, "agreement: "),
         (seam.bugs.accept_old_attempts, "stale frame: "),
         (seam.bugs.finish_before_copies, "pages: "),
+        (seam.bugs.vouch_for_any_block, "wrong bytes: "),
+        (seam.bugs.scrub_alone, "agreement: "),
         (seam.bugs.reserve_no_staging, "isolation: "),
     ],
 )
