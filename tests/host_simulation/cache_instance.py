@@ -8,6 +8,7 @@ import torch
 from toy_model import LayerRows, ToyRequest, WrongRow
 
 from kvferry.engine import DiskStore, Engine, Extent, KVPool, PoolExhausted, PrefixCache, RankGroup, Shard
+from kvferry.engine.reuse.shared import SharedBlocks
 from kvferry.transport.faults import KINDS, FaultPlan
 
 
@@ -64,7 +65,7 @@ def _layers(pool):
 class Instance:
     """All ranks of one worker, with a layout of its own."""
 
-    def __init__(self, name, spec, rng, *, transport, plain, faulty):
+    def __init__(self, name, spec, rng, *, transport, plain, faulty, shares):
         self.name, self.plain, self.kinds = name, plain, {group.kind for group in spec.groups}
         tp, cut = rng.choice([1, 1, 1, 1, 2, 2, 3]), rng.randrange(1, spec.layers)
         stages = [range(cut), range(cut, spec.layers)] if tp < 3 and rng.random() < 0.1 else [None]
@@ -79,6 +80,8 @@ class Instance:
         layout, wrapped = rng.choice(["NHD", "HND"]), rng.random() < 0.3
         self.pools = [self._pool(spec, Shard(n, tp, layers), layout, wrapped) for layers in stages for n in range(tp)]
         self.caches = [] if plain else [PrefixCache(pool) for pool in self.pools]
+        self.shared = [SharedBlocks(pool) for pool in self.pools] if plain and shares else []
+        self._shares = (self.shared or self.caches) if shares else [None] * len(self.pools)
         self.free = {name: rng.sample(range(count), count) for name, count in self.num_blocks.items()}
         self.skipped = {}  # by group and block: whose receive skipped a row of it last, which row, and its old bytes
         chances = dict.fromkeys(rng.sample(KINDS, 3), rng.choice([0.02, 0.1, 0.25]))
@@ -112,7 +115,9 @@ class Instance:
         for rank, pool in enumerate(self.pools):
             place = {"group": RankGroup(rank, size, leader)} if size > 1 else {"listen": "tcp://127.0.0.1:0"}
             faults = self.faults if rank == size - 1 else None
-            self.engines.append(Engine(pool, faults=faults, **place, **self.options))
+            self.engines.append(
+                Engine(pool, faults=faults, share=self._shares[rank], source_timeout_s=1, **place, **self.options)
+            )
             await self.engines[-1].start()
 
     async def close(self):
@@ -131,7 +136,7 @@ class Instance:
 
     def clear(self):
         self.resets += 1
-        for cache in self.caches:
+        for cache in self.caches or self.shared:
             cache.clear()
         if self.plain:  # nothing tells kvferry, so this host ends its transfers itself
             for request in self.requests:
@@ -147,6 +152,10 @@ class Instance:
         request = (PlainRequest if self.plain else CachedRequest)(self, name, prompt)
         self.requests.append(request)
         return request
+
+    async def scrub(self):
+        scrubs = (engine.scrub(cache) for engine, cache in zip(self.engines, self.caches, strict=True))
+        return agreed("a scrub", await asyncio.gather(*scrubs))
 
     def row_bytes(self, group, block, row):
         return next(rows.view[block, row].tobytes() for rank in self.layers for name, rows in rank if name == group)
@@ -221,6 +230,11 @@ class Request:
                 handle.start(extent)
         engines = zip(self.instance.engines, self.extents(), strict=True)
         self.receiving = queued or Transfer(engine.receive(id, extent, source=source) for engine, extent in engines)
+        self._asked_weights = self.instance.weights
+
+    def fetch(self, id, sources):
+        engines = zip(self.instance.engines, self.extents(), strict=True)
+        self.receiving = Transfer(engine.fetch(id, extent, sources=sources) for engine, extent in engines)
         self._asked_weights = self.instance.weights
 
     async def commit(self):
@@ -341,6 +355,11 @@ class PlainRequest(Request):
         return [Extent(self.toy.tokens, tables, salt=self.salt, **options) for _ in self.instance.pools]
 
     def release(self):
+        """Its blocks stay shared until another request takes them."""
+        whole = self.computed_all or "window" not in self.instance.kinds
+        for shared, extent in zip(self.instance.shared, self.extents(), strict=False):
+            if whole and not self.stale:
+                shared.add(extent)
         for name, table in self._tables.items():
             self.instance.free[name] += table
 
@@ -355,7 +374,10 @@ class PlainRequest(Request):
         if any(count > len(instance.free[name]) for name, count in lacking.items()):
             raise PoolExhausted
         for name, count in lacking.items():
-            self._tables[name] += [instance.free[name].pop() for _ in range(count)]
+            taken = [instance.free[name].pop(0 if instance.shared else -1) for _ in range(count)]
+            for shared in instance.shared:
+                shared.remove({name: taken})
+            self._tables[name] += taken
 
     def _received(self, verdicts):
         before, self.valid = self.valid, agreed("the verified prefix", [each.verified_tokens for each in verdicts])
