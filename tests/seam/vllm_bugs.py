@@ -44,7 +44,7 @@ def _keys_without_lookahead(self, salts, lookahead, *, rewinds):
 
 
 def _leave_store(connector):
-    connector._scheduler._loads._store = None
+    connector._scheduler._searches._stores.clear()
 
 
 WRONG_ROWS = {

@@ -270,7 +270,7 @@ def test_a_later_instance_loads_from_the_store(start, store):
     saved(start, store).close()
     later, request = start(store, tp=2), Request(120)
     assert later.admit(request, cached_tokens=16) == 80
-    assert later.scheduler.loads_from_store(request)
+    assert later.scheduler.tier_of_load(request) == "disk"
     later.wait(request)
     assert later.holds(request, 96)
     assert later.samples["bytes", "load"] == 80 * TOKEN_BYTES

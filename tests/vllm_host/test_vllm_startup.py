@@ -63,17 +63,17 @@ def test_bad_settings_name_their_cause(extra, message):
 
 
 def test_settings_from_the_environment(monkeypatch):
-    assert (settings().host, settings().beyond_loopback) == ("127.0.0.1", False)
+    assert (settings().engine.host, settings().engine.beyond_loopback) == ("127.0.0.1", False)
     monkeypatch.setenv("KVFERRY_SECRET", "s" * 32)
     monkeypatch.setenv("VLLM_NIXL_SIDE_CHANNEL_HOST", "192.0.2.1")
-    assert (settings().host, settings().beyond_loopback) == ("192.0.2.1", True)
+    assert (settings().engine.host, settings().engine.beyond_loopback) == ("192.0.2.1", True)
     assert "s" * 32 not in repr(settings())
 
 
 def test_each_worker_has_two_ports_of_its_own():
-    assert [settings(port=5600).ports(slot) for slot in range(2)] == [(5600, 5601), (5602, 5603)]
+    assert [settings(port=5600).engine.ports(slot) for slot in range(2)] == [(5600, 5601), (5602, 5603)]
     with pytest.raises(ValueError, match="too high"):
-        settings(port=65533).ports(1)
+        settings(port=65533).engine.ports(1)
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,12 @@ import time
 from collections import Counter
 from types import SimpleNamespace as Object
 
+import msgspec
 import numpy as np
 import torch
 from safetensors.torch import load_file
 
+from kvferry.engine.hosts.common.ranks import WorkerRank
 from kvferry.engine.hosts.vllm import scheduler
 from kvferry.engine.hosts.vllm.commands import Ended
 from kvferry.engine.hosts.vllm.layout import by_spec, layers
@@ -18,7 +20,7 @@ from kvferry.engine.hosts.vllm.names.identity import weights_of
 from kvferry.engine.hosts.vllm.names.salts import Salts
 from kvferry.engine.hosts.vllm.names.watch import WeightWatch
 from kvferry.engine.hosts.vllm.settings import Settings
-from kvferry.engine.hosts.vllm.worker import WorkerHalf, WorkerRank
+from kvferry.engine.hosts.vllm.worker import WorkerHalf
 
 BLOCK, BLOCKS, HEADS, WIDTH = 16, 48, 4, 8
 ASK = {"do_remote_decode": True}
@@ -199,6 +201,13 @@ class Core:
         return [method(worker, *args, **kwargs or {}) for worker in self.workers]
 
 
+class BlockStored(msgspec.Struct):
+    block_hashes: list
+    block_size: int
+    medium: str
+    group_idx: int
+
+
 class CacheManager:
     """Every block starts out cached. `references` counts those that the connector holds."""
 
@@ -206,7 +215,7 @@ class CacheManager:
         self.blocks = [Object(block_id=block, block_hash=block or None) for block in range(BLOCKS)]
         self.single_type_managers = [Object(num_cached_block={}) for _ in range(groups)]
         self.block_pool = self.coordinator = self
-        self.held, self.references = {}, Counter()
+        self.held, self.references, self.kv_event_queue = {}, Counter(), []
 
     @property
     def cached(self):
@@ -218,6 +227,16 @@ class CacheManager:
     def evict_blocks(self, block_ids):
         for block in block_ids:
             self.blocks[block].block_hash = None
+
+    def get_new_blocks(self, ids):
+        return [self.blocks[block] for block in ids]
+
+    def reset_prefix_cache(self):
+        return True
+
+    def emit_cached_block_events(self, request, count, block_size, group):
+        hashes = [hash(tuple(request.all_token_ids[: end * block_size])) for end in range(1, count + 1)]
+        self.kv_event_queue.append(BlockStored(hashes, block_size, "GPU", group))
 
     def touch(self, blocks):
         self.references.update(block.block_id for block in blocks)
@@ -254,6 +273,7 @@ class Instance:
         self.failed, self.bad_blocks = set(), set()
 
     def close(self):
+        self.scheduler.close()
         for worker in self.workers:
             worker.engine.close()
 
@@ -291,6 +311,7 @@ class Instance:
 
     def allocate(self, request):
         request.blocks = [[self.free.pop() for _ in range(-(-request.num_tokens // self.block))] for _ in self.windows]
+        self.cache.get_new_blocks([block for table in request.blocks for block in table])
 
     def admit(self, request, cached_tokens=0):
         """Queue and schedule a request of which vLLM has cached some tokens. Returns how many more it loads."""

@@ -30,11 +30,25 @@ METRICS = {
     "frames_dropped": Metric("counter", "Malformed or unexpected frames."),
     "connections_refused": Metric("counter", "Connections that were turned away."),
     "files_damaged": Metric("counter", "Files of the store that were found missing or damaged."),
+    "blocks_damaged": Metric("counter", "Shared blocks of this instance that no longer equalled their digests."),
+    "source_asks": Metric("counter", "Fetches that turned to a source.", ("source",)),
+    "source_hits": Metric("counter", "Fetches that got tokens from a source.", ("source",)),
+    "source_failures": Metric("counter", "Fetches for which a source was dead, slow or wrong.", ("source",)),
+    "source_tokens": Metric("counter", "Tokens that were fetched from a source and verified.", ("source",)),
+    "source_seconds": Metric("counter", "Time that fetches spent on a source.", ("source",)),
+    "source_bytes": Metric("counter", "KV bytes that all ranks fetched from a source.", ("source",)),
+    "source_bad_blocks": Metric("counter", "Blocks that any rank found damaged in a source.", ("source",)),
     "broken": Metric("gauge", "1 once the instance has lost a rank, after which every transfer fails."),
 }
 
-_PER_GROUP = "tokens_admitted", "tokens_refused"
-_PER_RANK = "faults_injected", "frames_dropped", "connections_refused", "files_damaged"
+_PER_GROUP = {
+    *("tokens_admitted", "tokens_refused"),
+    *("source_asks", "source_hits", "source_failures", "source_tokens", "source_seconds"),
+}
+_IN_STATS = (
+    *("tokens_admitted", "tokens_refused", "faults_injected"),
+    *("frames_dropped", "connections_refused", "files_damaged", "blocks_damaged"),
+)
 _WAITING = "queued", "offered"
 _BUCKETS_S = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30
 _OPTIONS: dict[str, Any] = {"counter": {}, "gauge": {"multiprocess_mode": "max"}, "histogram": {"buckets": _BUCKETS_S}}
@@ -51,7 +65,7 @@ class Meter:
         self._engine = engine
         self._leads = leads
         self._reports: deque[Report] = deque()  # filled on the engine's thread
-        self._counted = dict.fromkeys(_PER_RANK + _PER_GROUP if leads else _PER_RANK, 0)
+        self._counted: dict[tuple[str, tuple[str, ...]], float] = {}
         engine.observe(self._reports.append)
 
     def take(self) -> list[Sample]:
@@ -61,8 +75,13 @@ class Meter:
             samples += self._describe(self._reports.popleft())
         if samples:
             stats = self._engine.stats()
-            samples += [(name, (), stats[name] - old) for name, old in self._counted.items() if stats[name] > old]
-            self._counted = {name: stats[name] for name in self._counted}
+            totals: dict[tuple[str, tuple[str, ...]], float] = {(name, ()): stats[name] for name in _IN_STATS}
+            for source, counts in stats["sources"].items():
+                totals |= {(f"source_{name}", (source,)): value for name, value in counts.items()}
+            for (name, labels), total in totals.items():
+                if (added := total - self._counted.get((name, labels), 0)) and (self._leads or name not in _PER_GROUP):
+                    samples.append((name, labels, added))
+            self._counted = totals
             if self._engine.broken:
                 samples.append(("broken", (), 1))
         return samples

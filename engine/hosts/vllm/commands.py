@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self, TypeAlias
 
+from kvferry.engine.hosts.vllm.tiers import Tier
+
 NULL_BLOCK = 0
 """What vLLM puts in a block table where a sliding window has moved on."""
 
@@ -38,15 +40,16 @@ class QueueReceive(NamedTuple):
 
 
 class Load(NamedTuple):
-    """Fetch an extent from the store, or without `store_id` from the request's claim. It fails if there is none.
+    """Fetch an extent from `sources` under `id`, or without them from the request's claim. It fails if there is none.
 
-    With `whole`, a load that fails keeps nothing.
+    A source is a tier's store or a peer's address. With `whole`, a load that fails keeps nothing.
     """
 
     request: str
     extent: RequestBlocks
-    store_id: str | None = None
     whole: bool = False
+    id: str = ""
+    sources: Sequence[str] = ()
 
 
 class Drop(NamedTuple):
@@ -71,15 +74,24 @@ class Stream(NamedTuple):
     passes: int | None
 
 
+class Save(NamedTuple):
+    """Put an extent in these tiers. Unless it is part of a `HandOver`, every rank then names its id in `Ended`."""
+
+    id: str
+    extent: RequestBlocks
+    tiers: Sequence[Tier]
+    passes: int | None
+
+
 class HandOver(NamedTuple):
-    """A request has ended. Report it once it has been offered and saved; each of those is an id and an extent.
+    """A request has ended. Report it once it has been offered, as an id and an extent, and saved.
 
     The offer completes the request's stream, if it has one. With no offer, that stream is cancelled.
     """
 
     request: str
     offer: tuple[str, RequestBlocks] | None
-    save: tuple[str, RequestBlocks] | None
+    save: Save | None
     passes: int | None = None
 
 
@@ -96,12 +108,10 @@ class Decline(NamedTuple):
     extent: RequestBlocks
 
 
-class Save(NamedTuple):
-    """Save blocks that the scheduler half holds until every rank has named this id in `Ended`."""
+class Unshare(NamedTuple):
+    """These blocks are about to be written, or their cache was reset."""
 
-    id: str
-    extent: RequestBlocks
-    passes: int | None
+    blocks: list[int]
 
 
 class ChangeWeights(NamedTuple):
@@ -110,7 +120,7 @@ class ChangeWeights(NamedTuple):
     name: str
 
 
-SendCommand: TypeAlias = Stream | HandOver | Withdraw | Decline | Save
+SendCommand: TypeAlias = Stream | HandOver | Withdraw | Decline | Save | Unshare
 Command: TypeAlias = QueueReceive | Load | Drop | SendCommand | ChangeWeights
 
 
@@ -132,13 +142,21 @@ class StepCommands:
 
 @dataclass
 class Ended:
-    """`saves` counts the ranks that have ended each `Save`. `cancelled` has the requests whose offers were."""
+    """`saves` counts the ranks that have ended each `Save`. `cancelled` has the requests whose offers were.
+
+    `stored` has the id and the tier of each save that a store took whole. `entries` has the change in the number of
+    ranks whose memory holds each key.
+    """
 
     saves: Counter[str] = field(default_factory=Counter)
     cancelled: set[str] = field(default_factory=set)
+    stored: set[tuple[str, Tier]] = field(default_factory=set)
+    entries: Counter[bytes] = field(default_factory=Counter)
 
     def __bool__(self) -> bool:
-        return bool(self.saves or self.cancelled)
+        return bool(self.saves or self.cancelled or self.stored or self.entries)
 
     def __add__(self, other: Ended) -> Ended:
-        return Ended(self.saves + other.saves, self.cancelled | other.cancelled)
+        entries = self.entries.copy()
+        entries.update(other.entries)  # `+` would drop what is negative
+        return Ended(self.saves + other.saves, self.cancelled | other.cancelled, self.stored | other.stored, entries)

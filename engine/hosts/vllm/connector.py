@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import vllm
 from vllm.config import VllmConfig
+from vllm.distributed.kv_events import BlockRemoved
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 from vllm.logger import init_logger
@@ -19,6 +20,7 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.worker.worker_base import WorkerBase
 
+from kvferry.engine.hosts.common.ranks import WorkerRank
 from kvferry.engine.hosts.vllm.commands import Ended, StepCommands
 from kvferry.engine.hosts.vllm.front_end import watch_streams
 from kvferry.engine.hosts.vllm.layout import layers
@@ -28,10 +30,14 @@ from kvferry.engine.hosts.vllm.names.watch import WeightWatch, calling
 from kvferry.engine.hosts.vllm.names.weights import models_of
 from kvferry.engine.hosts.vllm.prometheus import PromMetrics, Stats
 from kvferry.engine.hosts.vllm.scheduler import Instance, SchedulerHalf
-from kvferry.engine.hosts.vllm.settings import Settings, check_instance, check_store
+from kvferry.engine.hosts.vllm.scheduling.events import Removed
+from kvferry.engine.hosts.vllm.settings import Settings, check_instance, check_tiers
+from kvferry.engine.hosts.vllm.tiers import Tier
 from kvferry.engine.hosts.vllm.versions import reader_for
-from kvferry.engine.hosts.vllm.worker import WorkerHalf, WorkerRank
+from kvferry.engine.hosts.vllm.worker import WorkerHalf
 from kvferry.engine.layout.spec import CacheSpec
+
+_HIT_SOURCES = {Tier.MEMORY: CacheHitSource.HOST, Tier.PEERS: CacheHitSource.P2P}
 
 log = init_logger("vllm.kvferry")
 
@@ -127,7 +133,7 @@ class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         return ()
 
     def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> dict[Any, int]:
-        source = CacheHitSource.DISK if self._scheduler.loads_from_store(request) else CacheHitSource.P2P
+        source = _HIT_SOURCES.get(self._scheduler.tier_of_load(request), CacheHitSource.DISK)
         return {source: num_external_tokens} if num_external_tokens else {}
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
@@ -138,6 +144,10 @@ class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         answer = connector_output.kv_connector_worker_meta
         self._scheduler.reported(connector_output.finished_sending or (), answer.ended if answer else Ended())
 
+    def take_events(self) -> list[Any]:
+        events = self._scheduler.take_events()
+        return [BlockRemoved(**event._asdict()) if isinstance(event, Removed) else event for event in events]
+
     def has_pending_push_work(self) -> bool:
         return self._scheduler.has_commands()
 
@@ -147,7 +157,7 @@ class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         return self._scheduler.finished(request, block_ids)
 
     def reset_cache(self) -> bool:
-        """The store stays, because each of its entries is named by the weights that made it."""
+        """The stores stay, because each of their entries is named by the weights that made it."""
         return True
 
     # In each worker.
@@ -166,14 +176,14 @@ class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
             current_platform.fp8_dtype(), layers.heads_of_layers(models), mamba_utils.is_conv_state_dim_first()
         )
         held = layers.read_layers(self._reader, config, self._kv_cache_config, kv_caches, platform)
-        weights = self._settings.weights
+        weights = self._settings.engine.weights
         if weights is None and rank == 0:
             weights = weights_of(config.model_config, load_format)
         drafts = _gather(draft_of(config, load_format) if len(models) > 1 else None)
         every_layer = [layer for own in _gather([each.layer for each in held]) for layer in own]
         spec = layers.whole_spec(_gather(weights)[0], numerics_of(config.model_config, drafts[-1]), every_layer)
-        if self._settings.store_path is not None:
-            check_store(config, spec)
+        if self._settings.tiers.used:
+            check_tiers(config, spec)
         pool = layers.wrap_layers(spec, held, tp.rank_in_group, tp.world_size)
         self._worker = WorkerHalf(self._settings, pool, worker_rank, self._block_tokens)
 
@@ -216,6 +226,8 @@ class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
     def shutdown(self) -> None:
         if self._worker is not None:
             self._worker.engine.close()
+        elif hasattr(self, "_scheduler"):
+            self._scheduler.close()
 
     @property
     def _half(self) -> WorkerHalf:

@@ -85,19 +85,49 @@ def count_prompts(params: Mapping[str, Any]) -> int:
 
 def read_ticket(params: Mapping[str, Any], *, beyond_loopback: bool) -> Ticket:
     """The values come from an HTTP client. Raises ValueError for any that can't be used."""
-    transfer_id, host, port = (params.get(key) for key in ("remote_request_id", "remote_host", "remote_port"))
+    transfer_id = params.get("remote_request_id")
     if not isinstance(transfer_id, str) or not ID.fullmatch(transfer_id):
         raise ValueError(f"remote_request_id must be 1 to 256 printable characters, not {transfer_id!r:.80}")
-    if not isinstance(host, str) or not _HOST.fullmatch(host) or (":" in host and Tcp(host, 0).ip is None):
-        raise ValueError(f"remote_host must be a host name or an IP address, not {host!r:.80}")
-    if type(port) is not int or not 0 < port < 65536:
-        raise ValueError(f"remote_port must be an integer from 1 to 65535, not {port!r:.80}")
     streamed = _STREAMING_ENGINE.fullmatch(str(params.get("remote_engine_id")))
     incarnation = streamed[1] if streamed else params.get("remote_incarnation")
     if incarnation is not None and not (isinstance(incarnation, str) and INCARNATION.fullmatch(incarnation)):
         raise ValueError(f"remote_incarnation must be as the prefill instance wrote it, not {incarnation!r:.80}")
+    return Ticket(transfer_id, _read_peer(params, beyond_loopback=beyond_loopback), incarnation, bool(streamed))
+
+
+def write_turn(peer: Tcp, request_id: str, engine_id: str, blocks: Sequence[list[int]], tokens: int) -> dict[str, Any]:
+    """A decode instance's answer, which a router gives to prefill with the next turn. Only the peer is read."""
+    return {
+        "do_remote_prefill": False,
+        "do_remote_decode": True,
+        "remote_engine_id": engine_id,
+        "remote_request_id": request_id,
+        "remote_host": peer.host,
+        "remote_port": peer.port,
+        "remote_block_ids": list(blocks),
+        "remote_num_tokens": tokens,
+    }
+
+
+def read_source(params: Mapping[str, Any], *, beyond_loopback: bool) -> Tcp | None:
+    """The peer that a router says has this prefix, or its previous turn. Raises ValueError as `read_ticket` does."""
+    if (source := params.get("remote_kv_source")) is not None:
+        if not isinstance(source, dict):
+            raise ValueError(f"remote_kv_source must have remote_host and remote_port, and is {source!r:.80}")
+        return _read_peer(source, beyond_loopback=beyond_loopback)
+    if params.get("do_remote_decode") and params.get("remote_block_ids"):
+        return _read_peer(params, beyond_loopback=beyond_loopback)
+    return None
+
+
+def _read_peer(params: Mapping[str, Any], *, beyond_loopback: bool) -> Tcp:
+    host, port = params.get("remote_host"), params.get("remote_port")
+    if not isinstance(host, str) or not _HOST.fullmatch(host) or (":" in host and Tcp(host, 0).ip is None):
+        raise ValueError(f"remote_host must be a host name or an IP address, not {host!r:.80}")
+    if type(port) is not int or not 0 < port < 65536:
+        raise ValueError(f"remote_port must be an integer from 1 to 65535, not {port!r:.80}")
     peer = Tcp(host, port)
     # Digests show what a sender read, not that it is honest: a client must not choose who fills the prefix cache.
     if not (beyond_loopback or peer.loopback or host == "localhost"):
         raise ValueError(f"remote_host {host!r} is not loopback, and this instance has neither a secret nor `insecure`")
-    return Ticket(transfer_id, peer, incarnation, bool(streamed))
+    return peer

@@ -7,8 +7,8 @@ import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kvferry.engine.hosts.vllm.commands import ChangeWeights, Command, Ended, HandOver, StepCommands
-from kvferry.engine.hosts.vllm.handshake import DECLINED, Ticket
+from kvferry.engine.hosts.vllm.commands import ChangeWeights, Command, Ended, HandOver, StepCommands, Unshare
+from kvferry.engine.hosts.vllm.handshake import DECLINED, Ticket, write_turn
 from kvferry.engine.hosts.vllm.names.salts import Salts, set_cache_salt
 from kvferry.engine.hosts.vllm.names.watch import WeightWatch
 from kvferry.engine.hosts.vllm.scheduling.blocks import Blocks, Tables
@@ -17,9 +17,10 @@ from kvferry.engine.hosts.vllm.scheduling.loads import Loads
 from kvferry.engine.hosts.vllm.scheduling.offers import Offers
 from kvferry.engine.hosts.vllm.scheduling.requests import Tracked, new_id
 from kvferry.engine.hosts.vllm.scheduling.saves import Saves
+from kvferry.engine.hosts.vllm.scheduling.search import Searches
 from kvferry.engine.hosts.vllm.settings import Settings
+from kvferry.engine.hosts.vllm.tiers import Tier
 from kvferry.engine.layout.spec import CacheSpec
-from kvferry.engine.sources.lookups import StoreLookups
 from kvferry.transport.address import Tcp, parse
 
 _STARVED_S = 1.0  # for which nothing runs, because the next request finds no blocks
@@ -57,16 +58,24 @@ class SchedulerHalf:
         commands = self._commands = list[Command]()
         blocks = self._blocks = Blocks(cache, spec, instance.block_tokens)
         keys = self._keys = Keys(salts, instance.lookahead, rewinds=spec.resume.grows)
-        store = None if settings.store_path is None else StoreLookups(settings.open_store)
+        searches = self._searches = Searches(settings, spec, str(peer), instance.ranks, blocks, keys)
         home = Ticket("", peer, instance.incarnation, settings.stream)
-        self._loads = Loads(settings, spec, store, blocks, keys, commands)
+        self._loads = Loads(settings, searches, blocks, keys, commands)
         self._offers = Offers(home, instance.engine_id, instance.tp_size, blocks, keys, commands)
-        self._saves = Saves(store, blocks, keys, instance.ranks, instance.lookahead, commands) if store else None
+        self._saves = Saves(searches, blocks, keys, instance.ranks, instance.lookahead, commands)
+        self._saving: dict[str, str] = {}  # the id of the save in each request's `HandOver`
+        self._turn = (peer, instance.engine_id) if settings.tiers.returns_turn else None
+        self._reused: list[int] = []
+        if settings.tiers.share:
+            blocks.watch_reuse(self._reused.extend)
+
+    def close(self) -> None:
+        self._searches.close()
 
     def has_commands(self) -> bool:
         """Whether vLLM must take further steps."""
         self._release_if_paused()
-        return bool(self._commands or self._ended or (self._saves and self._saves.pending))
+        return bool(self._commands or self._ended or self._reused or self._saves.pending)
 
     def take_commands(self, scheduled: Mapping[str, int], preempted: Collection[str] = ()) -> StepCommands:
         """For a step that computes this many tokens of these requests."""
@@ -77,8 +86,10 @@ class SchedulerHalf:
         self._watch_room(running=bool(scheduled))
         self._offers.stream()
         self._ended = [ended for ended in self._ended if not self._hand_over(*ended)]
-        if self._saves:
-            self._saves.start()
+        self._saves.start()
+        if self._reused:  # first, since a block that this step shares may have been handed out since the last
+            self._commands.insert(0, Unshare(self._reused.copy()))
+            self._reused.clear()
         step = StepCommands.of(self._passes, self._commands.copy())
         self._commands.clear()
         self._passes += bool(scheduled)
@@ -86,18 +97,19 @@ class SchedulerHalf:
             tracked = self._requests[request_id]
             tracked.passes, start = self._passes, tracked.request.num_computed_tokens
             self._offers.scheduled(request_id, start + tokens)
-            if self._saves:
-                self._saves.scheduled(tracked, start, start + tokens)
+            self._saves.scheduled(tracked, start, start + tokens)
         return step
 
-    def reported(self, handed_over: Iterable[str], ended: Ended) -> None:
+    def reported(self, handed_over: Collection[str], ended: Ended) -> None:
         """What the workers have said after a step. Every rank has reported the requests in `handed_over`."""
         self.abandoned(ended.cancelled)
         for request_id in handed_over:
             self._offers.freed(request_id)
-        for save_id, ranks in ended.saves.items():
-            assert self._saves is not None
-            self._saves.ended(save_id, ranks)
+        self._saves.reported(ended, [self._saving.pop(it) for it in handed_over if it in self._saving])
+
+    def take_events(self) -> list[Any]:
+        """vLLM's `BlockStored`, or else `Removed`."""
+        return self._saves.events.take()
 
     def abandoned(self, request_ids: Iterable[str]) -> None:
         """No decode instance will take the offers of these requests, which may have ended."""
@@ -126,8 +138,8 @@ class SchedulerHalf:
         self._salts.running(request)
         self._loads.allocated(request.request_id, tables, load_tokens)
 
-    def loads_from_store(self, request: Any) -> bool:
-        return self._loads.from_store(request.request_id)
+    def tier_of_load(self, request: Any) -> Tier:
+        return self._loads.tier(request.request_id)
 
     def finished(self, request: Any, tables: Tables) -> tuple[bool, dict[str, Any] | None]:
         """Whether vLLM must keep the blocks until the workers report the request, and its `kv_transfer_params`."""
@@ -136,7 +148,9 @@ class SchedulerHalf:
         loading, offer, params = self._loads.finished(tracked.id), None, None
         if tracked.params.get("do_remote_decode"):
             offer, params = self._offers.finished(tracked, tables) if self._produces else (None, DECLINED.copy())
-        save = self._saves.at_end(tracked, tables) if self._saves and not loading else None
+        elif self._turn is not None and tracked.params.get("do_remote_prefill"):
+            params = write_turn(self._turn[0], new_id(), self._turn[1], tables, tracked.computed_tokens)
+        save = None if loading else self._saves.at_end(tracked, tables)
         if loading or not (offer or save or self._offers.streaming(tracked.id)):
             self._offers.freed(tracked.id)
             return False, None if loading else params
@@ -152,7 +166,10 @@ class SchedulerHalf:
             offer = (
                 None if self._offers.streaming(tracked.id) else (offer[0], offer[1]._replace(salt=new_id().encode()))
             )
-        self._commands.append(command._replace(offer=offer, save=command.save if confirmed else None))
+        if (save := command.save if confirmed else None) is not None:
+            self._saving[tracked.id] = save.id
+            self._saves.sent(tracked, save)
+        self._commands.append(command._replace(offer=offer, save=save))
         return True
 
     def _follow_weights(self) -> bool:
@@ -163,9 +180,9 @@ class SchedulerHalf:
         self._spec = self._spec.with_model(name)
         self._commands.append(ChangeWeights(name))
         self._blocks.evict_all()
-        self._loads.weights_changed(self._spec)
-        if self._saves:
-            self._saves.weights_changed()
+        self._searches.weights_changed(self._spec)
+        self._loads.weights_changed()
+        self._saves.weights_changed()
         for tracked, *_ in self._ended:
             tracked.outdated = True
         for tracked in self._requests.values():

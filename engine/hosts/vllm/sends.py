@@ -3,42 +3,50 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kvferry.engine.api.blocking import BlockingEngine, BlockingHandle
 from kvferry.engine.hosts.vllm.commands import (
     Decline,
     Ended,
     HandOver,
-    RequestBlocks,
     Save,
     SendCommand,
     Stream,
+    Unshare,
     Withdraw,
 )
+from kvferry.engine.hosts.vllm.holdings import Holdings, Pending
 from kvferry.engine.hosts.vllm.layout.extents import Extents
 from kvferry.engine.hosts.vllm.passes import PassEvents
-from kvferry.engine.sources.interface import Store
+from kvferry.engine.hosts.vllm.tiers import Tier
 from kvferry.engine.verdict import Reason
 
 log = logging.getLogger("kvferry")
 
 
 @dataclass
+class Saving:
+    """It lacks the tiers to which it could not start."""
+
+    id: str
+    tiers: dict[Tier, Pending] = field(default_factory=dict)
+
+
+@dataclass
 class HandedOver:
     offer: BlockingHandle | None = None
-    save: BlockingHandle | None = None
+    save: Saving | None = None
 
 
 class Sends:
-    def __init__(self, engine: BlockingEngine, extents: Extents, store: Store | None) -> None:
-        self._engine, self._extents = engine, extents
-        self.store = store
+    def __init__(self, engine: BlockingEngine, extents: Extents, holdings: Holdings) -> None:
+        self._engine, self._extents, self._holdings = engine, extents, holdings
         self.passes = PassEvents(engine.pool.device)
         self.ended = Ended()
         self._streams: dict[str, BlockingHandle] = {}
         self._requests: dict[str, HandedOver] = {}
-        self._saves: dict[str, BlockingHandle | None] = {}  # None if it could not start
+        self._saves: dict[str, Saving] = {}
 
     def run(self, command: SendCommand) -> None:
         try:
@@ -51,9 +59,11 @@ class Sends:
                     self._withdraw(request)
                 case Decline(offer_id, extent):
                     self._engine.send(offer_id, self._extents.of(extent), ready=0).cancel()
-                case Save(save_id, extent, passes):
-                    self._saves[save_id] = None
-                    self._saves[save_id] = self._save(save_id, extent, passes)
+                case Save():
+                    self._save(command, self._saves.setdefault(command.id, Saving(command.id)))
+                case Unshare(blocks):
+                    assert self._holdings.shared is not None
+                    self._holdings.shared.remove(self._extents.in_every_group(blocks))
         except (ValueError, RuntimeError):  # raising would stop the server, and the blocks are still reported
             log.exception("can't start a transfer for %r", command[0])
             if isinstance(command, Stream | HandOver):
@@ -67,14 +77,21 @@ class Sends:
                 if sends.offer.result().reason is Reason.CANCELLED:
                     self.ended.cancelled.add(request)
                 sends.offer = None
-            if sends.offer is None and (sends.save is None or sends.save.done()):
+            if (sends.save is None or self._saved(sends.save)) and sends.offer is None:
                 del self._requests[request]
                 handed_over.add(request)
-        for save_id, handle in list(self._saves.items()):
-            if handle is None or handle.done():
-                del self._saves[save_id]
-                self.ended.saves[save_id] += 1
+        for saving in list(self._saves.values()):
+            if self._saved(saving):
+                del self._saves[saving.id]
+                self.ended.saves[saving.id] += 1
+        self.ended.entries.update(self._holdings.take_changes())
         return handed_over
+
+    def _saved(self, saving: Saving) -> bool:
+        for tier in [tier for tier, pending in saving.tiers.items() if pending.done()]:
+            if isinstance(handle := saving.tiers.pop(tier), BlockingHandle) and handle.result().verified:
+                self.ended.stored.add((saving.id, tier))
+        return not saving.tiers
 
     def _stream(self, command: Stream) -> None:
         request, offer_id, extent, blocks, ready, passes = command
@@ -96,7 +113,8 @@ class Sends:
         elif sends.offer is not None:
             sends.offer.cancel()
         if command.save is not None:
-            sends.save = self._save(*command.save, command.passes)
+            sends.save = Saving(command.save.id)
+            self._save(command.save, sends.save)
 
     def _withdraw(self, request: str) -> None:
         if (stream := self._streams.get(request)) is not None:
@@ -105,6 +123,12 @@ class Sends:
         elif request in self._requests and (offer := self._requests[request].offer) is not None:
             offer.cancel()
 
-    def _save(self, save_id: str, extent: RequestBlocks, passes: int | None) -> BlockingHandle:
-        assert self.store is not None
-        return self._engine.send(save_id, self._extents.of(extent), to=self.store, after=self.passes.after(passes))
+    def _save(self, save: Save, saving: Saving) -> None:
+        extent, written = self._extents.of(save.extent), self.passes.after(save.passes)
+        for tier in save.tiers:
+            if tier is Tier.PEERS:
+                assert self._holdings.shared is not None
+                saving.tiers[tier] = self._holdings.shared.add(extent)
+            else:
+                store = self._holdings.stores[tier]
+                saving.tiers[tier] = self._engine.send(f"{save.id}-{tier}", extent, to=store, after=written)

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
-import torch
-
-from kvferry.engine.api.blocking import BlockingEngine, BlockingHandle
-from kvferry.engine.api.group import RankGroup
-from kvferry.engine.extent import HOLE
+from kvferry.engine.api.blocking import BlockingHandle
+from kvferry.engine.hosts.common.blocks import wipe
+from kvferry.engine.hosts.common.metrics import Meter
+from kvferry.engine.hosts.common.ranks import WorkerRank, join
 from kvferry.engine.hosts.vllm.commands import (
     ChangeWeights,
     Command,
@@ -23,25 +21,13 @@ from kvferry.engine.hosts.vllm.commands import (
     SendCommand,
     StepCommands,
 )
+from kvferry.engine.hosts.vllm.holdings import Holdings
 from kvferry.engine.hosts.vllm.layout.extents import Extents
-from kvferry.engine.hosts.vllm.metrics import Meter
 from kvferry.engine.hosts.vllm.sends import Sends
 from kvferry.engine.hosts.vllm.settings import Settings
 from kvferry.engine.layout.pool import KVPool
-from kvferry.transport.address import Tcp, parse
-
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 log = logging.getLogger("kvferry")
-
-
-class WorkerRank(NamedTuple):
-    """A rank among the TP and PP ranks of one data-parallel replica. `gather` returns a value from each, in order."""
-
-    number: int
-    size: int
-    replica: int
-    gather: Callable[[Any], list[Any]]
 
 
 @dataclass
@@ -67,11 +53,12 @@ class WorkerHalf:
 
     def __init__(self, settings: Settings, pool: KVPool, rank: WorkerRank, block_tokens: Sequence[int]) -> None:
         self._block_tokens = block_tokens
-        self._store = None if settings.store_path is None else settings.open_store(pool.spec)
-        self.engine = _join(settings, pool, rank)
+        self._holdings, options = Holdings(settings.tiers, pool), settings.engine.engine.copy()
+        options["share"], options["directory"] = self._holdings.shared, settings.tiers.directory
+        self.engine = join(replace(settings.engine, engine=options), pool, rank)
         self.meter = Meter(self.engine, leads=rank.number == 0)
         self._extents = Extents(pool, block_tokens)
-        self._sends = Sends(self.engine, self._extents, self._store)
+        self._sends = Sends(self.engine, self._extents, self._holdings)
         self._claims: dict[str, BlockingHandle] = {}
         self._loads: dict[str, PendingLoad] = {}
 
@@ -116,8 +103,7 @@ class WorkerHalf:
         self._claims.clear()
         for load in self._loads.values():
             load.outdated = True  # it may have been verified already
-        if self._store is not None:  # with one rank, this is the scheduler's thread too
-            self._store = self._sends.store = self._store.with_spec(self.engine.pool.spec)
+        self._holdings.weights_changed(self.engine.pool.spec)
 
     def _receive(self, command: QueueReceive | Load | Drop) -> None:
         try:
@@ -139,9 +125,8 @@ class WorkerHalf:
 
     def _load(self, load: Load) -> None:
         pending = self._loads[load.request] = PendingLoad(load.extent, load.whole)
-        if load.store_id is not None:
-            if self._store is not None:
-                pending.handle = self.engine.receive(load.store_id, self._extents.of(load.extent), source=self._store)
+        if load.sources:
+            pending.handle = self._holdings.load(self.engine, load.id, self._extents.of(load.extent), load.sources)
         elif load.request in self._claims:
             self._claims[load.request].start(self._extents.of(load.extent))
             pending.handle = self._claims.pop(load.request)
@@ -164,30 +149,7 @@ class WorkerHalf:
             progress.bad_blocks.update(extent.blocks[0][kept_tokens // self._block_tokens[0] :])
         if handle is not None:
             tables = zip(extent.blocks, self._block_tokens, strict=True)
-            self._wipe(self._extents.split([table[kept_tokens // size :] for table, size in tables]))
-
-    def _wipe(self, tables: dict[str, list[int]]) -> None:
-        """vLLM reuses blocks as they are. Attention weights their unwritten slots by 0, which can't hide a NaN."""
-        pool = self.engine.pool
-        for group, table in tables.items():
-            blocks = torch.tensor([block for block in table if block != HOLE], dtype=torch.int64, device=pool.device)
-            for buffer in pool.spec.buffers:
-                if buffer.group == group and buffer.name in pool.views:
-                    pool.views[buffer.name].view(_INTEGERS[buffer.dtype.itemsize]).index_fill_(0, blocks, 0)
-
-
-def _join(settings: Settings, pool: KVPool, rank: WorkerRank) -> BlockingEngine:
-    """Rank 0 listens first, so that it can take any free port and tell the others."""
-    port, data_port = settings.ports(rank.replica * rank.size + rank.number)
-    options = settings.engine.copy()
-    options["data_port"] = data_port
-    if rank.number == 0:
-        options["group"] = RankGroup(0, rank.size, str(Tcp(settings.host, port)))
-        engine = BlockingEngine(pool, **options)
-        rank.gather(engine.address)
-        return engine
-    leader = parse(rank.gather(None)[0])
-    assert isinstance(leader, Tcp)
-    options["group"] = RankGroup(rank.number, rank.size, str(leader))
-    options["listen"] = str(Tcp(leader.local_host(), port))
-    return BlockingEngine(pool, **options)
+            refused = self._extents.split([table[kept_tokens // size :] for table, size in tables])
+            if self._holdings.shared is not None:  # the engine shares what it has verified
+                self._holdings.shared.remove(refused)
+            wipe(self.engine.pool, refused)

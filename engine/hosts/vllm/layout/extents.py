@@ -29,6 +29,9 @@ class Extents:
                 tables[group.name] = tables[group.name][(tokens - 1) // self._block_tokens[group_index(group)] :][:1]
         return tables
 
+    def in_every_group(self, blocks: list[int]) -> dict[str, list[int]]:
+        return self.split([blocks] * len(self._block_tokens))
+
     def split(self, blocks: Sequence[list[int]]) -> dict[str, list[int]]:
         """A back end may split each of the scheduler's blocks into several of its own."""
         tables = {}

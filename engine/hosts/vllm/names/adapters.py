@@ -10,7 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kvferry.engine.hosts.vllm.names.identity import folder_of
+from kvferry.engine.hosts.common.checkpoints import folder_of
 
 READ_S = 2.0
 """An adapter has no name while a look at its files has lasted this long."""

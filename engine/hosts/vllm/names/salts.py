@@ -10,7 +10,7 @@ import uuid
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -29,6 +29,14 @@ class Inputs:
     adapter: Adapter | None = None  # None until its files have been looked at
     embeddings: str | None = None
     media: list[str | None] = field(default_factory=list)
+
+
+class Medium(NamedTuple):
+    """The tokens that stand for an image or the like. `digest` is None if its content is in doubt."""
+
+    offset: int
+    length: int
+    digest: str | None
 
 
 class Salts:
@@ -72,18 +80,27 @@ class Salts:
         A request with media can have two: the first from their content, and the last from vLLM's hashes. The hashes
         are equal on every machine, but they may have been made from a client's own id.
         """
+        if (parts := self._parts(request, inputs)) is None:
+            return ()
+        return tuple(_salt(*parts, media) for media in self._media_names(request, inputs))
+
+    def apart(self, request: Any, inputs: Inputs) -> tuple[bytes, list[Medium]] | None:
+        """The salt of all but the media, and the media. None if no KV of the request can be named."""
+        if (parts := self._parts(request, inputs)) is None:
+            return None
+        named = all(inputs.media) if any(self._media_names(request, inputs)) else False
+        places = (feature.mm_position for feature in request.mm_features)
+        media = zip(places, inputs.media, strict=True)
+        return _salt(*parts, []), [Medium(it.offset, it.length, digest if named else None) for it, digest in media]
+
+    def _parts(self, request: Any, inputs: Inputs) -> tuple[object, object, object] | None:
         lora = request.lora_request
         if lora and not (inputs.adapter and inputs.adapter.digest and inputs.adapter == self.adapters.known(lora)):
-            return ()
+            return None
         if request.prompt_embeds is not None and inputs.embeddings is None:
             inputs.embeddings = hashlib.sha256(_bytes_of(request.prompt_embeds)).hexdigest()
         adapter = inputs.adapter and (lora.lora_name, inputs.adapter.digest, "files")
-        embeddings = inputs.embeddings and (inputs.embeddings, request.prompt_is_token_ids)
-        salts = []
-        for media in self._media_names(request, inputs):
-            parts = inputs.cache_salt, adapter, media, embeddings
-            salts.append(hashlib.sha256(json.dumps(parts).encode()).digest() if any(parts) else b"")
-        return tuple(salts)
+        return inputs.cache_salt, adapter, inputs.embeddings and (inputs.embeddings, request.prompt_is_token_ids)
 
     def running(self, request: Any) -> None:
         self._encoder_cache_used |= bool(request.mm_features)
@@ -124,6 +141,11 @@ def hashes_media(config: Any) -> bool:
     """With both of its caches off, vLLM numbers media. It hashes that number if the request has processor options."""
     media = config.model_config.multimodal_config
     return bool(config.cache_config.enable_prefix_caching or media is None or media.mm_processor_cache_gb)
+
+
+def _salt(cache_salt: object, adapter: object, embeddings: object, media: object) -> bytes:
+    parts = cache_salt, adapter, media, embeddings
+    return hashlib.sha256(json.dumps(parts).encode()).digest() if any(parts) else b""
 
 
 def _in_shared_memory(feature: Any) -> bool:

@@ -9,10 +9,12 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from kvferry.engine.hosts.common.checkpoints import Checkpoint
+from kvferry.engine.hosts.common.weights import RankDigest, WeightNames
 from kvferry.engine.hosts.vllm.names.adapters import digest_adapter
-from kvferry.engine.hosts.vllm.names.identity import Checkpoint, checkpoint_of
+from kvferry.engine.hosts.vllm.names.identity import checkpoint_of
 from kvferry.engine.hosts.vllm.names.salts import Salts
-from kvferry.engine.hosts.vllm.names.weights import RankDigest, WeightNames, digest_rank
+from kvferry.engine.hosts.vllm.names.weights import digest_rank
 
 # Calls to the workers. Any that is not listed may write the weights, since a worker extension can add its own.
 _HARMLESS = frozenset(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from kvferry.engine.hosts.vllm.commands import NULL_BLOCK
@@ -59,6 +59,33 @@ class Blocks:
     def evict_all(self) -> None:
         pool = self._cache.block_pool
         pool.evict_blocks({block.block_id for block in pool.blocks if block.block_hash is not None})
+
+    def watch_reuse(self, reused: Callable[[list[int]], None]) -> None:
+        """`reused` gets the blocks that vLLM hands out anew, and all of them when its cache is reset."""
+        pool = self._cache.block_pool
+        get_new_blocks, reset_prefix_cache = pool.get_new_blocks, pool.reset_prefix_cache
+
+        def get(*args: Any, **kwargs: Any) -> Any:
+            blocks = get_new_blocks(*args, **kwargs)
+            reused([block.block_id for block in blocks])
+            return blocks
+
+        def reset() -> Any:
+            if done := reset_prefix_cache():
+                reused([block.block_id for block in pool.blocks if block.block_id != NULL_BLOCK])
+            return done
+
+        pool.get_new_blocks, pool.reset_prefix_cache = get, reset
+
+    def events(self, tracked: Tracked, tokens: int) -> list[Any]:
+        """The `BlockStored` events that vLLM itself would publish for these tokens, if it publishes any."""
+        pool = self._cache.block_pool
+        first = len(pool.kv_event_queue)
+        for index, group in self._groups.items():
+            if group.rules.grows and (count := tokens // self._block_tokens[index]):
+                pool.emit_cached_block_events(tracked.request, count, self._block_tokens[index], index)
+        events, pool.kv_event_queue[first:] = pool.kv_event_queue[first:], []
+        return list(events)
 
     def window_starts(self, tracked: Tracked, tables: Tables, tokens: int) -> dict[int, int] | None:
         """For each size of window, the first row that the tables hold. None if they can't resume after these tokens."""

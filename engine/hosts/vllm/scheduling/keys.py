@@ -4,9 +4,19 @@ from __future__ import annotations
 
 import hashlib
 import json
+from typing import NamedTuple
 
 from kvferry.engine.hosts.vllm.names.salts import Salts
 from kvferry.engine.hosts.vllm.scheduling.requests import Tracked
+
+_MARKS = 4  # tokens of a medium that hold its digest
+
+
+class Name(NamedTuple):
+    """A token for each row, and a salt."""
+
+    tokens: list[int]
+    salt: bytes
 
 
 class Keys:
@@ -25,10 +35,29 @@ class Keys:
     def salts(self, tracked: Tracked) -> tuple[bytes, ...]:
         """See `Salts.of`."""
         salts = () if tracked.outdated else self._salts.of(tracked.request, tracked.inputs)
-        if not self._lookahead:
-            return salts
-        first = json.dumps(self._slice(tracked, 0, self._lookahead)).encode()
-        return tuple(hashlib.sha256(salt + first).digest() for salt in salts)
+        return tuple(self._shifted(salt, self._slice(tracked, 0, self._lookahead)) for salt in salts)
+
+    def name(self, tracked: Tracked, rows: int) -> Name:
+        """Of at most this many rows, for stores and peers. It ends before a medium that can't be named.
+
+        A medium's digest takes the place of its first tokens, so that it changes no earlier key.
+        """
+        if tracked.outdated or (apart := self._salts.apart(tracked.request, tracked.inputs)) is None:
+            return Name([], b"")
+        (salt, media), tokens = apart, self._slice(tracked, 0, self._lookahead + rows)
+        for offset, length, digest in media:
+            if digest is None:
+                del tokens[offset:]
+            elif replaced := tokens[offset : offset + min(length, _MARKS)]:
+                tokens[offset : offset + len(replaced)] = (
+                    _mark(digest, length, token, n) for n, token in enumerate(replaced)
+                )
+        return Name(tokens[self._lookahead :], self._shifted(salt, tokens[: self._lookahead]))
+
+    def older_names(self, tracked: Tracked, rows: int) -> list[Name]:
+        """Those under which a disk store may hold a request with media: its salt named all of them."""
+        salts = self.salts(tracked) if tracked.request.mm_features else ()
+        return [Name(self.tokens(tracked, rows), salt) for salt in salts]
 
     def tokens(self, tracked: Tracked, rows: int) -> list[int]:
         return self._slice(tracked, self._lookahead, self._lookahead + rows)
@@ -44,11 +73,19 @@ class Keys:
         confirmed = self._salts.confirm(tracked.request, tracked.inputs, since_s)
         return confirmed and not tracked.outdated
 
+    def _shifted(self, salt: bytes, first: list[int]) -> bytes:
+        return hashlib.sha256(salt + json.dumps(first).encode()).digest() if self._lookahead else salt
+
     def _slice(self, tracked: Tracked, start: int, stop: int) -> list[int]:
         request = tracked.request
         if not tracked.cut_tokens:
             return list(request.all_token_ids[start:stop])
         return [*request.all_token_ids[: request.num_prompt_tokens], *tracked.cut_tokens][start:stop]
+
+
+def _mark(*parts: object) -> int:
+    """Negative, so that it is no token."""
+    return -1 - (int.from_bytes(hashlib.sha256(json.dumps(parts).encode()).digest()[:8], "little") >> 1)
 
 
 def content_salt(salts: tuple[bytes, ...]) -> str | None:

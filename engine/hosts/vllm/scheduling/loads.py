@@ -1,4 +1,4 @@
-"""A decode instance's side: whether each request loads from its ticket or from the store, and how much."""
+"""A decode instance's side: whether each request loads from its ticket or from the tiers, and how much."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from kvferry.engine.hosts.vllm.handshake import Ticket, count_prompts, read_offe
 from kvferry.engine.hosts.vllm.scheduling.blocks import Blocks, Tables
 from kvferry.engine.hosts.vllm.scheduling.keys import Keys, content_salt
 from kvferry.engine.hosts.vllm.scheduling.requests import Origin, Recent, Tracked, new_id
+from kvferry.engine.hosts.vllm.scheduling.search import NOTHING, Hit, Search, Searches
 from kvferry.engine.hosts.vllm.settings import Settings
-from kvferry.engine.layout.spec import CacheSpec
-from kvferry.engine.sources.lookups import Lookup, StoreLookups
+from kvferry.engine.hosts.vllm.tiers import Tier
 
 log = logging.getLogger("kvferry")
 
@@ -30,25 +30,19 @@ class Loader:
     stage: Stage = Stage.LOCAL
     ticket: Ticket | None = None
     cached_tokens: int = 0  # vLLM's own hit, when it last asked
-    lookup: Lookup | None = None  # until its answer is taken
-    stored_tokens: int | None = None  # None until the store has answered, and 0 once it has had its one try
-    from_store: bool = False
-    salt: bytes | None = None  # of what the last match found
+    search: Search | None = None  # until its answer is taken
+    hit: Hit | None = None  # None until the tiers have answered, and NOTHING once they have had their one try
+    tier: Tier = Tier.PEERS  # of its load
+    salt: bytes | None = None  # of its offer, if it can be named
 
 
 class Loads:
     """Commands for the workers are added to `commands`."""
 
     def __init__(
-        self,
-        settings: Settings,
-        spec: CacheSpec,
-        store: StoreLookups | None,
-        blocks: Blocks,
-        keys: Keys,
-        commands: list[Command],
+        self, settings: Settings, searches: Searches, blocks: Blocks, keys: Keys, commands: list[Command]
     ) -> None:
-        self._settings, self._spec, self._store = settings, spec, store
+        self._settings, self._searches = settings, searches
         self._blocks, self._keys, self._commands = blocks, keys, commands
         self._loaders: dict[str, Loader] = {}
         self._claimants: dict[Ticket, Loader] = {}
@@ -60,7 +54,7 @@ class Loads:
         if not (self._settings.consumes and tracked.params.get("do_remote_prefill")):
             return
         try:
-            ticket = read_ticket(tracked.params, beyond_loopback=self._settings.beyond_loopback)
+            ticket = read_ticket(tracked.params, beyond_loopback=self._settings.engine.beyond_loopback)
         except ValueError as error:
             log.warning("request %r has bad kv_transfer_params: %s", tracked.id, error)
             loader.stage = Stage.CLAIMED  # with no claim its load fails, and vLLM's failure policy decides
@@ -82,7 +76,7 @@ class Loads:
             return None  # which puts it behind the requests that hold blocks, or it could wait for theirs for ever
         if loader.stage is Stage.LOCAL and loader.ticket in self._claimants and request_id not in self._failed:
             return None  # with n > 1 one sample loads, and the others hit what it has cached
-        tokens = self._match_offer(loader) if loader.stage is Stage.CLAIMED else self._match_store(loader)
+        tokens = self._match_offer(loader) if loader.stage is Stage.CLAIMED else self._match_tiers(loader)
         if not (tokens and self._failed):
             return tokens
         # vLLM still reserves room for a request whose load failed. A load that waited for that room, at the head of
@@ -96,44 +90,43 @@ class Loads:
         """vLLM has found blocks, and loads what `match` offered or nothing. It calls again when the request runs."""
         loader = self._loaders[request_id]
         tracked, claimed = loader.tracked, loader.stage is Stage.CLAIMED
-        self._end_lookup(loader)
+        self._end_search(loader)
         self._failed.pop(request_id, None)
         if not load_tokens:
             if claimed:
                 self._commands.append(Drop(request_id, self._needless(loader)))
             self._settle(loader)
-            if loader.stored_tokens:
-                loader.stored_tokens = None  # not tried, and a preempted request may want it
+            if loader.hit is not None and loader.hit.sources:
+                loader.hit = None  # not tried, and a preempted request may want it
             return
-        assert loader.salt is not None
-        tokens, streamed = (
-            loader.cached_tokens + load_tokens,
-            bool(claimed and loader.ticket and loader.ticket.streamed),
-        )
+        have, tokens = loader.cached_tokens, loader.cached_tokens + load_tokens
+        streamed = bool(claimed and loader.ticket and loader.ticket.streamed)
         described = claimed and not streamed and not Origin.of(request_id).place  # by a ticket of this very prompt
         held = read_offered(tracked.params).window_starts if described else None
-        whole_blocks = self._blocks.plan_windows(tracked, tokens, loader.cached_tokens, held)
-        extent = RequestBlocks(
-            self._keys.tokens(tracked, tokens), tables, loader.salt, loader.cached_tokens, whole_blocks
-        )
-        loader.stage, loader.from_store = Stage.LOADING, not claimed
-        if loader.from_store:
-            loader.stored_tokens = 0
-        # A stream's request can be preempted, and vLLM may wipe its blocks before the stream is cancelled.
-        self._commands.append(Load(request_id, extent, None if claimed else new_id(), whole=streamed))
+        whole_blocks, loader.stage = self._blocks.plan_windows(tracked, tokens, have, held), Stage.LOADING
+        if claimed:
+            assert loader.salt is not None
+            extent = RequestBlocks(self._keys.tokens(tracked, tokens), tables, loader.salt, have, whole_blocks)
+            # A stream's request can be preempted, and vLLM may wipe its blocks before the stream is cancelled.
+            self._commands.append(Load(request_id, extent, whole=streamed))
+        else:
+            assert loader.hit is not None
+            (name, loader.tier, sources), loader.hit = loader.hit, NOTHING
+            extent = RequestBlocks(name.tokens[:tokens], tables, name.salt, have)
+            self._commands.append(Load(request_id, extent, id=new_id(), sources=sources))
 
     def any_waits_to_run(self) -> bool:
         """Whether a request's load has ended, and vLLM has not yet found it the blocks to go on."""
         loaded = (it.tracked.request for it in self._loaders.values() if it.stage is Stage.LOADING)
         return any(request.status.name in ("WAITING", "PREEMPTED") for request in loaded)
 
-    def from_store(self, request_id: str) -> bool:
-        return self._loaders[request_id].from_store
+    def tier(self, request_id: str) -> Tier:
+        return self._loaders[request_id].tier
 
     def finished(self, request_id: str) -> bool:
         """Whether the request still waited for a load. vLLM itself keeps the blocks of one until it is reported."""
         loader = self._loaders.pop(request_id)
-        self._end_lookup(loader)
+        self._end_search(loader)
         self._failed.pop(request_id, None)
         if loader.tracked.passes is None:
             self._release_others(loader)
@@ -150,11 +143,10 @@ class Loads:
             self._settle(loader)
             self._commands.append(Drop(loader.tracked.id))
 
-    def weights_changed(self, spec: CacheSpec) -> None:
-        self._spec = spec
+    def weights_changed(self) -> None:
         for loader in self._loaders.values():
-            loader.stored_tokens = None
-            self._end_lookup(loader)
+            loader.hit = None
+            self._end_search(loader)
             if loader.stage is Stage.CLAIMED:
                 self._settle(loader)
 
@@ -185,27 +177,22 @@ class Loads:
             return None
         return RequestBlocks(self._keys.tokens(loader.tracked, tokens), (), loader.salt, tokens)
 
-    def _match_store(self, loader: Loader) -> int | None:
-        tracked = loader.tracked
-        if self._store is None or not (salts := self._keys.salts(tracked)):
-            return 0
-        if loader.stored_tokens is None:
-            if loader.lookup is None:
-                limit = self._blocks.floor(tracked.request.num_tokens - self._keys.tail_tokens)
-                if limit <= loader.cached_tokens:  # the store could add nothing
-                    return 0
-                tokens = self._keys.tokens(tracked, limit)
-                loader.lookup = self._store.start(self._spec, tokens, salts, self._blocks.step_tokens)
-            if (found := self._store.poll(loader.lookup)) is None:
+    def _match_tiers(self, loader: Loader) -> int | None:
+        if loader.hit is None:
+            loader.search = loader.search or self._searches.start(loader.tracked, loader.cached_tokens)
+            if loader.search is None:
+                return 0
+            if (hit := self._searches.poll(loader.search)) is None:
                 return None
-            hits = zip(found, loader.lookup.salts, strict=True)
-            (loader.stored_tokens, loader.salt), loader.lookup = max(hits), None
-        return max(0, loader.stored_tokens - loader.cached_tokens)
+            loader.hit, loader.search = hit, None
+        if loader.tracked.outdated:
+            return 0
+        return max(0, len(loader.hit.name.tokens) - loader.cached_tokens)
 
-    def _end_lookup(self, loader: Loader) -> None:
-        if self._store is not None and loader.lookup is not None:
-            self._store.cancel(loader.lookup)
-        loader.lookup = None
+    def _end_search(self, loader: Loader) -> None:
+        if loader.search is not None:
+            self._searches.cancel(loader.search)
+        loader.search = None
 
     def _settle(self, loader: Loader) -> None:
         loader.stage = Stage.LOCAL

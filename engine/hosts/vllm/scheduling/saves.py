@@ -1,4 +1,4 @@
-"""What goes to the store, and when.
+"""What goes to the stores and is shared with peers, and when.
 
 A cache that keeps every row is saved when its request ends. vLLM frees windows and overwrites state long before that,
 so such a cache is saved as its prefill passes the prompt's last whole block, which is where a repeat of it would hit.
@@ -7,14 +7,18 @@ so such a cache is saved as its prefill passes the prompt's last whole block, wh
 from __future__ import annotations
 
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import takewhile
 
-from kvferry.engine.hosts.vllm.commands import NULL_BLOCK, Command, RequestBlocks, Save
+from kvferry.engine.hosts.vllm.commands import NULL_BLOCK, Command, Ended, RequestBlocks, Save
 from kvferry.engine.hosts.vllm.scheduling.blocks import Blocks, Tables
-from kvferry.engine.hosts.vllm.scheduling.keys import Keys
+from kvferry.engine.hosts.vllm.scheduling.events import Events
+from kvferry.engine.hosts.vllm.scheduling.keys import Keys, Name
 from kvferry.engine.hosts.vllm.scheduling.offers import COMPLETE
 from kvferry.engine.hosts.vllm.scheduling.requests import Tracked, new_id
-from kvferry.engine.sources.lookups import StoreLookups
+from kvferry.engine.hosts.vllm.scheduling.search import Searches
+from kvferry.engine.hosts.vllm.tiers import Tier
 
 _SOUND = (*COMPLETE, "FINISHED_ABORTED")  # a stop string, too, ends a request as an abort
 
@@ -31,27 +35,29 @@ class Saves:
     """Commands for the workers, of which there are `ranks`, are added to `commands`."""
 
     def __init__(
-        self, store: StoreLookups, blocks: Blocks, keys: Keys, ranks: int, lookahead: int, commands: list[Command]
+        self, searches: Searches, blocks: Blocks, keys: Keys, ranks: int, lookahead: int, commands: list[Command]
     ) -> None:
-        self._store, self._blocks, self._keys, self._commands = store, blocks, keys, commands
+        self._searches, self._blocks, self._keys, self._commands = searches, blocks, keys, commands
         self._ranks, self._lookahead = ranks, lookahead
         self._during_prefill = bool(blocks.windows or blocks.states)
         self._waiting: dict[str, HeldSave] = {}  # by request, for its pass to end and its salt to be confirmed
         self._started: dict[str, HeldSave] = {}  # by id
+        self._saving: dict[str, tuple[Tracked, Save]] = {}  # by id, until every rank has ended it
+        self._stored: dict[str, set[Tier]] = {}  # the stores that have taken each of those
+        self.events = Events(blocks)
 
     @property
     def pending(self) -> bool:
         return bool(self._waiting or self._started)
 
-    def at_end(self, tracked: Tracked, tables: Tables) -> tuple[str, RequestBlocks] | None:
-        """The id and the extent to save of a request that has ended."""
-        if self._during_prefill or tracked.request.status.name not in _SOUND:
+    def at_end(self, tracked: Tracked, tables: Tables) -> Save | None:
+        """What to save of a request that has ended."""
+        if self._during_prefill or tracked.request.status.name not in _SOUND or not self._searches.responsive():
             return None
         tokens = tracked.computed_tokens
         if self._lookahead:  # beyond the prompt, a draft layer's rows may be those of rejected tokens
             tokens = min(tokens, tracked.prompt_tokens - self._lookahead)
-        extent = self._extent(tracked, tables, self._blocks.floor(tokens))
-        return extent and (new_id(), extent)
+        return self._save(tracked, tables, self._keys.name(tracked, tokens))
 
     def scheduled(self, tracked: Tracked, start: int, end: int) -> None:
         """This step computes a request's tokens from `start` to `end`."""
@@ -62,14 +68,18 @@ class Saves:
             return
         if self._lookahead and tokens + self._lookahead > tracked.request.num_prompt_tokens:
             return  # its prompt was cut, so its last draft rows rest on a guess
-        tables = self._blocks.for_resuming(self._blocks.tables(tracked), tokens)
-        if self._blocks.window_starts(tracked, tables, tokens) is None or any(
-            tables[index][-1] == NULL_BLOCK for index in self._blocks.states
-        ):
+        if not self._searches.responsive():
             return
-        if extent := self._extent(tracked, tables, tokens):
+        tables = self._blocks.for_resuming(self._blocks.tables(tracked), tokens)
+        if self._blocks.window_starts(tracked, tables, tokens) is None:
+            return
+        if any(tables[index][-1] == NULL_BLOCK for index in self._blocks.states):
+            return
+        if len((name := self._keys.name(tracked, tokens)).tokens) < tokens:
+            return
+        if save := self._save(tracked, tables, name):
             self._blocks.hold(tables)
-            self._waiting[tracked.id] = HeldSave(tracked, Save(new_id(), extent, tracked.passes), self._ranks)
+            self._waiting[tracked.id] = HeldSave(tracked, save, self._ranks)
 
     def start(self) -> None:
         """Start the saves that are ready."""
@@ -85,24 +95,47 @@ class Saves:
             if confirmed:
                 self._started[save.command.id] = self._waiting.pop(request_id)
                 self._commands.append(save.command)
+                self.sent(tracked, save.command)
             elif confirmed is not None:
                 self._blocks.release(self._waiting.pop(request_id).command.extent.blocks)
 
-    def ended(self, save_id: str, ranks: int) -> None:
-        save = self._started[save_id]
-        save.ranks -= ranks
-        if not save.ranks:
-            self._blocks.release(self._started.pop(save_id).command.extent.blocks)
+    def sent(self, tracked: Tracked, save: Save) -> None:
+        self._saving[save.id] = tracked, save
+
+    def reported(self, ended: Ended, saves: Iterable[str]) -> None:
+        """`saves` has the ids of those that were part of a `HandOver` which every rank has reported."""
+        if (memory := self._searches.memory) is not None:
+            self.events.evicted(memory.changed(ended.entries))
+        for save_id, tier in ended.stored:
+            self._stored.setdefault(save_id, set()).add(tier)
+        for save_id in saves:
+            self._done(save_id)
+        for save_id, ranks in ended.saves.items():
+            save = self._started[save_id]
+            save.ranks -= ranks
+            if not save.ranks:
+                self._blocks.release(self._started.pop(save_id).command.extent.blocks)
+                self._done(save_id)
 
     def weights_changed(self) -> None:
-        for save in self._waiting.values():
-            save.tracked.outdated = True
+        for tracked in *(save.tracked for save in self._waiting.values()), *(it for it, _ in self._saving.values()):
+            tracked.outdated = True
+        self.events.weights_changed()
 
-    def _extent(self, tracked: Tracked, tables: Tables, tokens: int) -> RequestBlocks | None:
-        if not tokens or self._store.stuck:  # a save to a stuck store would keep its blocks until its deadline
+    def _done(self, save_id: str) -> None:
+        (tracked, save), stored = self._saving.pop(save_id), self._stored.pop(save_id, set())
+        name, memory = Name(save.extent.tokens, save.extent.salt), self._searches.memory
+        if tracked.outdated:
+            return
+        if stored - {Tier.MEMORY}:
+            self.events.stored(tracked, len(name.tokens))
+        if memory is not None and Tier.MEMORY in stored:
+            memory.saved(name)
+            self.events.in_memory(tracked, dict(takewhile(lambda it: memory.holds(it[1]), memory.keys(name).items())))
+
+    def _save(self, tracked: Tracked, tables: Tables, name: Name) -> Save | None:
+        """A store writes only what it lacks."""
+        tokens, tiers = self._blocks.floor(len(name.tokens)), self._searches.responsive()
+        if not (tokens and tiers):
             return None
-        if not (salts := self._keys.salts(tracked)):
-            return None
-        if not all(tracked.inputs.media):  # only vLLM's hashes name them, which may be of ids that a client uses again
-            return None
-        return RequestBlocks(self._keys.tokens(tracked, tokens), tables, salts[0], tokens)  # only what the store lacks
+        return Save(new_id(), RequestBlocks(name.tokens[:tokens], tables, name.salt, tokens), tiers, tracked.passes)
