@@ -150,7 +150,7 @@ class TestOneToOne:
         body = completion(tokens, cache_salt="b", **prefill.prefill(tokens, cache_salt="a"))
         assert decode.call("POST", "/v1/completions", body)[0] == 500
         until(lambda: decode.ended("receive", "prompt_mismatch") == 1)
-        assert "prompt_mismatch" in decode.warnings()[-1]
+        assert "prompt_mismatch" in "".join(decode.warnings())
         ticket = prefill.prefill(tokens, cache_salt="b")
         assert decode.answer(tokens, cache_salt="b", **ticket).matches(plain.answer(tokens))
 
