@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
-from caches.layers import block_tokens_of, describe, state_block_tokens
+from caches.layers import HASHES_LOOKAHEAD, block_tokens_of, describe, state_block_tokens
 from caches.models import MAX_TOKENS
 from safetensors.torch import save_file
 from vllm import config as configs
@@ -114,7 +114,7 @@ def configure(template, model, setup, weights):
     )
     if model.lookahead:
         config.speculative_config = _drafter(config, model.lookahead, setup.draft_tokens)
-        if hasattr(config, "_resolve_num_hash_lookahead_tokens"):
+        if HASHES_LOOKAHEAD:
             config.num_hash_lookahead_tokens = config._resolve_num_hash_lookahead_tokens()  # noqa: SLF001
     config.cache_config.num_gpu_blocks_override = _pool_blocks(config, model, setup)
     return config

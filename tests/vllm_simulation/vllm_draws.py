@@ -1,5 +1,6 @@
 """What a seed chooses for its model: the settings of the instances, and prompts."""
 
+from caches.layers import HAS_LAYER_CONFIGS, HASHES_LOOKAHEAD
 from caches.models import MAX_TOKENS, Setup
 from vllm_instance import STOP_TOKEN
 from vllm_runner import GUESS, Script
@@ -36,12 +37,15 @@ def draw_setups(rng, model, store_path, *, hasty, calm):
             plan = {"chances": chances, "seed": rng.randrange(1000), "delay_s": 0.005, "limit": rng.randint(1, 8)}
             options |= {"faults": plan}
         tp, pp = rng.choices([(1, 1), (2, 1), (1, 2), (2, 2)], [30, 20 if model.has_state else 8, 2, 1])[0]
-        pp = 1 if model.lookahead else pp
+        pp = 1 if model.lookahead or model.family == "DeepSeek V4" else pp  # 0.32 can't lay out its stages
         media_cache = rng.choice(["lru", "lru", "shm"]) if rng.random() < (0.9 if hashes_media else 0.1) else None
         if streams:  # with no ticket to say how it names media, both instances must see the same of them
             media_cache = ("shm" if shm else "lru") if hashes_media else None
-        # vLLM copies the block of such a hit even if another request fills it in the same step.
-        match_unit = 4 if model.has_state and not stalls and caching and rng.random() < 0.3 else None
+        # vLLM copies the block of such a hit even if another request fills it in the same step. In 0.32 it can also
+        # copy only as much of a page as the state takes.
+        match_unit = (
+            4 if HAS_LAYER_CONFIGS and model.has_state and not stalls and caching and rng.random() < 0.3 else None
+        )
         batch_tokens = rng.choice([19, 48, 19 if "stream" in options else MAX_TOKENS, MAX_TOKENS])
         yield Setup(
             role=role,
@@ -71,9 +75,9 @@ def _draw_blocks(rng, model):
     if model.family == "DeepSeek V4":
         return [(32, 1)] * 2
     first = rng.choice(sizes := [size for size in sizes if size > 4 or not model.has_state])
-    if model.family == "NVFP4 on FlashInfer":
+    if model.family == "NVFP4 on FlashInfer" and (HASHES_LOOKAHEAD or not model.lookahead):
         return [(first * parts, parts) for parts in rng.choices([1, 1, 2], k=2)]
-    if model.moves_whole_pages:
+    if model.moves_whole_pages or (model.lookahead and not HASHES_LOOKAHEAD):  # see `ToyRunner._cuts`
         return [(first, 1)] * 2
     return [(rng.choice(sizes) if rng.random() < 0.5 else first, rng.choice([1, 1, 1, 2])) for _ in range(2)]
 

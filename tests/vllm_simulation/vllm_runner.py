@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from caches.layers import block_tokens_of
+from caches.layers import HASHES_LOOKAHEAD, block_tokens_of
 from caches.models import MAX_TOKENS
 from caches.packings import attention_parts, local_heads, state_parts
 from host_simulation.toy_model import LayerRows, ToyRequest, WrongRow, foreign_rows
@@ -51,9 +51,8 @@ class ToyRunner:
         self._cache_config, groups = cache_config, cache_config.kv_cache_groups
         self._block_tokens = [block_tokens_of(group) for group in groups]
         # Unless a block's hash covers the lookahead, vLLM's own cache may give the block of another continuation.
-        blind = self.setup.prefix_caching and not getattr(config, "num_hash_lookahead_tokens", 0)
         unit = self.setup.match_unit or math.gcd(*self._block_tokens)
-        self._cuts = range(unit, MAX_TOKENS + 1, unit) if self.model.lookahead and blind else ()
+        self._cuts = range(unit, MAX_TOKENS + 1, unit) if self.model.lookahead and not HASHES_LOOKAHEAD else ()
         self._parts = [
             self.setup.block_parts if any(caches[name][0].kind != "state" for name in group.layer_names) else 1
             for group in groups

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import torch
 from caches.models import KDA_MIXERS, MAX_TOKENS
+from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention.chunked_local_attention import create_chunked_local_attention_backend
 from vllm.model_executor.layers.mamba.mamba_utils import MambaStateShapeCalculator as Shapes
 from vllm.v1 import kv_cache_interface as specs
@@ -14,6 +15,7 @@ from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
 HAS_LAYER_CONFIGS = hasattr(specs, "KVCacheLayerConfig")  # from 0.35 on, a spec does not say which rows are kept
+HASHES_LOOKAHEAD = hasattr(VllmConfig, "_resolve_num_hash_lookahead_tokens")
 
 _V1, _V4, _M3 = "vllm.v1.attention.backends", "vllm.models.deepseek_v4", "vllm.models.minimax_m3"
 _BACK_ENDS = {
