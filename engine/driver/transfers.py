@@ -66,10 +66,10 @@ class Transfers:
         if not self._admit(transfer, owner, snapshot):
             return
         assert transfer.hold is not None
+        held = transfer.hold.snapshot
         if transfer.store is None:
-            self._tell(transfer, self._node.send, transfer_id, snapshot, transfer.ready, meta, after=after)
+            self._tell(transfer, self._node.send, transfer_id, held, transfer.ready, meta, after=after)
         else:
-            held = transfer.hold.snapshot
             after = after if held.tail is None else None  # the tail's copy was queued just now
             self._tell(transfer, self._node.save, transfer_id, transfer.peer, held, transfer.length, after=after)
 
@@ -211,6 +211,8 @@ class Transfers:
         elif writing:
             snapshot = owner.reuse_rows(snapshot)
         owner.began(writing=writing)
+        if writing and self._host is not None:
+            self._host.writing(snapshot)
         self._occupancy.enter(use)
         transfer.hold, transfer.started = Hold(owner, snapshot, use), True
         return snapshot

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 
-from kvferry.engine.extent import HOLE, Blocks, Extent, Snapshot, owner_of
+from kvferry.engine.extent import HOLE, Blocks, Extent, Snapshot, blocks_of, owner_of
 from kvferry.engine.index import Arrived, BlockIndex, CachedBlock, Recorded
 from kvferry.engine.layout.checks import int_list
 from kvferry.engine.layout.pool import KVPool
@@ -41,7 +41,9 @@ class SharedBlocks:
         groups = (
             blocks if isinstance(blocks, Mapping) else dict.fromkeys(self.pool.block_rows, int_list("blocks", blocks))
         )
-        listed = {self.pool.spec.group(name).name: int_list("blocks", ids) for name, ids in groups.items()}
+        if unknown := groups.keys() - self.pool.block_rows.keys():
+            raise ValueError(f"the spec has groups {list(self.pool.block_rows)}, but not {list(unknown)}")
+        listed = {name: int_list("blocks", ids) for name, ids in groups.items()}
         with self._lock:
             for name, ids in listed.items():
                 for block in ids:
@@ -92,6 +94,12 @@ class HostBlocks:
             (each.group, each.index): each for each in known if each.digests and each.group in self.index.block_tokens
         }
         return Recorded(self.index, blocks) if blocks else None
+
+    def writing(self, snapshot: Snapshot) -> None:
+        """A receive is about to start."""
+        for name, table in snapshot.tables.items():
+            rows = snapshot.lacking(snapshot.spec.group(name), len(snapshot.prompt))
+            self._shared.remove({name: blocks_of(table, rows, self.index.pool.block_rows[name]).tolist()})
 
     def arrived(self, snapshot: Snapshot, parts: Sequence[Arrived], tokens: int) -> None:
         """Share what a receive has verified, except what the model goes on to write: state, and the last token."""

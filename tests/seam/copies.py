@@ -6,6 +6,7 @@ from kvferry.engine.copy import queue
 from kvferry.engine.copy.copier import Copier
 from kvferry.engine.planes.connections import Connections
 from kvferry.engine.protocol import context, limits
+from kvferry.engine.protocol.actions import Audit
 
 
 def copy_on_the_thread(monkeypatch):
@@ -49,6 +50,6 @@ def misdirect_one_write(monkeypatch, first_row, block):
         if job.rows.start != first_row or strayed:
             return scatter(copier, job, origin, after)
         strayed.append(scatter(copier, msgspec.structs.replace(job, blocks=job.blocks * 0 + block), origin, after))
-        return copier.digest(job, after)
+        return copier.digest(Audit(job.key, job.route, job.rows, job.blocks, job.by_head), after)
 
     monkeypatch.setattr(Copier, "scatter", astray)

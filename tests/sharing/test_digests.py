@@ -32,7 +32,8 @@ async def test_a_flipped_bit_is_never_admitted_and_the_next_source_fills_in(plac
             source = first.address
             flip(first.pools[1], blocks[4])
         elif place == "ram":
-            assert await first.save(TOKENS, source := MemoryStore(SPEC, max_bytes=1 << 20))
+            source = MemoryStore(SPEC, max_bytes=1 << 20)
+            assert await first.save(TOKENS, source)
             seam.memory_store.memory_of(source)[source.stats()["bytes"] // 2 + 3000] ^= 1
         else:
             if place == "bucket":
@@ -65,7 +66,8 @@ async def test_memory_that_went_bad_is_not_vouched_for(way, block_tokens, guarde
         if way == "fetch":
             verdict = await engine.fetch("a", extent, sources=[peer.address])
         elif way == "save":
-            assert (await peer.save(tokens, store := DiskStore(tmp_path, SPEC))).reason == refusal
+            store = DiskStore(tmp_path, SPEC)
+            assert (await peer.save(tokens, store)).reason == refusal
             verdict = await engine.receive("a", extent, source=store)
         else:
             with peer.reserved([*tokens, 0]) as [cached]:

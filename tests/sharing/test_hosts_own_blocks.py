@@ -72,9 +72,12 @@ async def test_what_a_host_fetches_is_shared_with_the_digests_that_it_came_with(
     shared = SharedBlocks(make_pool())
     async with Engine(shared.pool, share=shared) as host, open_instance() as peer, open_instance() as asker:
         peer.compute(TOKENS)
-        assert await host.fetch("a", extent := make_extent(shared.pool, TOKENS), sources=[peer.address])
+        extent = make_extent(shared.pool, TOKENS)
+        assert await host.fetch("a", extent, sources=[peer.address])
         flip(shared.pool, extent.blocks[8])
         assert await fetched(asker, host.address) == 128
+        await host.fetch("b", make_extent(shared.pool, prompt(160, 1)), sources=[])  # it may write the same blocks
+        assert await fetched(asker, host.address) == 0
 
 
 async def test_a_peer_need_not_hold_the_tokens_that_the_asker_has():
