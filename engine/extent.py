@@ -13,7 +13,7 @@ import numpy as np
 
 from kvferry.engine.index import Arrived, Recorded
 from kvferry.engine.layout.buffers import Group
-from kvferry.engine.layout.checks import as_int, int_array, int_list
+from kvferry.engine.layout.checks import as_int, int_array, int_list, require_int
 from kvferry.engine.layout.pool import Epoch, KVPool, next_stamp
 from kvferry.engine.layout.spec import CacheSpec
 from kvferry.engine.verdict import Verdict
@@ -71,9 +71,10 @@ class Extent:
     `salt` is everything besides the tokens that decides the KV: adapter, images, tenant.
     `valid_tokens` is the prefix that the blocks hold already. A receive fetches the rest.
     `whole_blocks` makes a receive fill every listed block of a window group, for hosts that share blocks whole.
+    `save_from` makes a save leave out that many leading tokens, which another save brings. They need no blocks.
     """
 
-    whole_blocks = False  # for extents that were pickled without it
+    whole_blocks, save_from = False, 0  # for extents that were pickled without them
     _stamp = math.inf  # an extent from another process may have been made at any time
 
     def __init__(
@@ -84,10 +85,12 @@ class Extent:
         salt: bytes,
         valid_tokens: int | None = None,
         whole_blocks: bool = False,
+        save_from: int = 0,
     ) -> None:
         _check_salt(salt)
         self._stamp = next_stamp()
         self.whole_blocks = whole_blocks
+        self.save_from = require_int("save_from", save_from, 0)
         self.tokens = int_list("tokens", tokens)
         self.salt = salt
         self.blocks: Any
@@ -203,6 +206,7 @@ class Snapshot:
     `trimmed` says that it gives the extent window blocks only where it is asked to.
     `tail` has copies of the rows that the model changes in place, if a save needs them.
     `keeps_digests` asks a receive for the digests of each block and head, and `recorded` has them for a send or a save.
+    `save_from` is the extent's in a save, and 0 in any other transfer.
     """
 
     spec: CacheSpec
@@ -219,6 +223,7 @@ class Snapshot:
     trimmed: bool = False
     keeps_digests: bool = False
     recorded: Recorded | None = None
+    save_from: int = 0
 
     def with_blocks(self, pool: KVPool, blocks: Blocks, offered: int) -> Snapshot:
         """With a host's longer tables. Raises ValueError if they move a row of the first `offered` tokens."""

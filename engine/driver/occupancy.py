@@ -35,7 +35,8 @@ class Occupancy:
         incomplete = False
         for group in pool.held_groups:
             name, space = group.name, pool.block_spaces[group.name]
-            table, rows = snapshot.tables[name], snapshot.lacking(group, tokens) if writing else group.rows(tokens)
+            table = snapshot.tables[name]
+            rows = snapshot.lacking(group, tokens) if writing else group.rows(tokens, snapshot.save_from)
             if ready is None or ready == tokens:
                 distinct = self._check_table(name, table, rows, tokens)
             else:

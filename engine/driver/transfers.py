@@ -24,6 +24,7 @@ from kvferry.engine.protocol.messages import Key, Outcome, Role
 from kvferry.engine.protocol.node import Node
 from kvferry.engine.reuse.shared import HostBlocks
 from kvferry.engine.sources.directory import Directory
+from kvferry.engine.sources.entries.writing import starting_at
 from kvferry.engine.sources.hints import Directories
 from kvferry.engine.sources.interface import Store
 from kvferry.engine.sources.server import StoreServer
@@ -63,6 +64,8 @@ class Transfers:
         snapshot, transfer_id = owner.snapshot(self._pool), transfer.key.id
         transfer.length = len(snapshot.prompt) if transfer.store is None else owner.savable()
         transfer.ready = transfer.check_offer(owner, transfer.length if ready is None else ready)
+        if transfer.store is not None and owner.extent.save_from:
+            snapshot = starting_at(snapshot, owner.extent.save_from, transfer.length)
         if not self._admit(transfer, owner, snapshot):
             return
         assert transfer.hold is not None

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from kvferry.engine.extent import HOLE, Snapshot
 from kvferry.engine.layout.buffers import Group
+from kvferry.engine.layout.checks import require_int
 from kvferry.engine.layout.plan import Lane, Route
 from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.sources.entries.catalog import Chain, Share
@@ -38,7 +40,7 @@ class SavePlanner:
         scheme, pool = self._scheme, self._pool
         firsts = {group.name: _first_held(group, pool, snapshot, chain.tokens) for group in pool.held_groups}
         masks = [scheme.mask(layout) for layout in self.routes]
-        for position in chain.path:
+        for position in chain.path[snapshot.save_from // scheme.entry_tokens :]:
             for (layout, route), mask in zip(self.routes.items(), masks, strict=True):
                 family = scheme.family_of[layout.tensors[0].buffer]
                 whole = scheme.rows(family, position)
@@ -51,6 +53,16 @@ class SavePlanner:
         """For a save of this many tokens."""
         rows = Rows(share.rows.start, share.rows.stop, share.layout.digest_rows)
         return Piece(self.routes[share.layout], rows, share.position == tokens)
+
+
+def starting_at(snapshot: Snapshot, start: int, tokens: int) -> Snapshot:
+    """For a save that leaves out the first `start` of its tokens. Raises ValueError if none can start there."""
+    scheme, start = Scheme(snapshot.spec), require_int("save_from", start, 0, tokens)
+    if scheme.has_tails:
+        raise ValueError("a cache with windows or state is saved whole, so its extents take no save_from")
+    if start % scheme.entry_tokens:
+        raise ValueError(f"save_from must be a multiple of an entry's {scheme.entry_tokens} tokens, not {start}")
+    return replace(snapshot, save_from=start)
 
 
 def _first_held(group: Group, pool: KVPool, snapshot: Snapshot, tokens: int) -> int:
