@@ -8,10 +8,8 @@ import pytest
 from oracle import Truth
 from support import RECURRENT, SPEC, WINDOWED, make_extent, make_pool, prompt
 
-from kvferry.engine import BlockingEngine, DiskStore, Extent
+from kvferry.engine import BlockingEngine, DiskStore, Extent, MemoryStore, ObjectStore
 from kvferry.engine.hashes import tokens_from_hashes
-from kvferry.engine.sources.memory.store import MemoryStore
-from kvferry.engine.sources.objects.store import ObjectStore
 
 _ids = map(str, itertools.count())
 
@@ -44,12 +42,8 @@ def save(engine, store, tokens, truth, start, stop):
 
 
 def test_stand_ins_never_change():
-    assert tokens_from_hashes([b"a"], 4) == [
-        -5763978960523418692,
-        -6403311090724528862,
-        -4507203867204929953,
-        -3718869484806948687,
-    ]
+    stored = [-5763978960523418692, -6403311090724528862, -4507203867204929953, -3718869484806948687]
+    assert tokens_from_hashes([b"a"], 4) == stored
 
 
 def test_stand_ins_agree_as_far_as_their_hashes():
