@@ -11,6 +11,28 @@ from kvferry.engine.layout.checks import int_list
 from kvferry.engine.layout.pool import KVPool
 
 
+class Recording:
+    """The digests that one `SharedBlocks.add` waits for."""
+
+    def __init__(self, index: BlockIndex, lock: threading.Lock, blocks: list[CachedBlock]) -> None:
+        self._index, self._lock, self._blocks, self._epoch = index, lock, blocks, index.epoch
+
+    def done(self) -> bool:
+        """Whether a block that is overwritten from now on would only fail its digests. It is cheap enough to poll.
+
+        While no engine is open, it stops sharing the blocks that have no digests.
+        """
+        with self._lock:
+            while self._blocks and not self._epoch.over:
+                block = self._blocks[-1]
+                if block.digests is None and not (block.gone or block.damaged):
+                    if self._index.watcher is not None:
+                        return False
+                    self._index.remove(block.group, block.id)
+                self._blocks.pop()
+            return True
+
+
 class SharedBlocks:
     """Pass it as an engine's `share`, and tell it which blocks hold which prefix. Any thread may call it.
 
@@ -24,8 +46,8 @@ class SharedBlocks:
         self._index = BlockIndex(pool)
         self._lock = threading.Lock()
 
-    def add(self, extent: Extent) -> None:
-        """Share the full blocks of an extent's valid prefix. They must not be written again until they are removed.
+    def add(self, extent: Extent) -> Recording:
+        """Share the full blocks of an extent's valid prefix. Until the result is done, remove any that is to change.
 
         List a window's block only if all its rows are valid, and state only if it is that of the prefix's end.
         """
@@ -34,7 +56,9 @@ class SharedBlocks:
         snapshot = owner.snapshot(self.pool)
         if snapshot.tracked:
             raise ValueError("this extent is from a PrefixCache; pass that cache itself as `share`")
-        self._add(snapshot, list(self._listed(snapshot, owner.savable())))
+        blocks = list(self._listed(snapshot, owner.savable()))
+        self._add(snapshot, blocks)
+        return Recording(self._index, self._lock, list(filter(None, map(self._known, blocks))))
 
     def remove(self, blocks: Blocks) -> None:
         """Call it before these blocks are written. Ids that come without a group's name count in every group."""

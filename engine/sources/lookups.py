@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import Protocol
 
 from kvferry.engine.layout.spec import CacheSpec
-from kvferry.engine.sources.disk.store import DiskStore
 
 log = logging.getLogger("kvferry")
 
@@ -21,6 +21,12 @@ STUCK_S = 1.0
 
 LOOKUP_S = 2.0
 """A lookup misses after this long, counting its wait behind others."""
+
+
+class Matcher(Protocol):
+    """Any store."""
+
+    def match(self, tokens: Sequence[int], *, salt: bytes) -> int: ...
 
 
 @dataclass(eq=False)
@@ -36,7 +42,7 @@ class Lookup:
 class StoreLookups:
     """Opens and asks the store on a thread, which runs only while there are lookups. No method blocks."""
 
-    def __init__(self, open_store: Callable[[CacheSpec], DiskStore]) -> None:
+    def __init__(self, open_store: Callable[[CacheSpec], Matcher]) -> None:
         self._open = lru_cache(1)(open_store)
         self._lock = threading.Lock()
         self._queued: OrderedDict[Lookup, None] = OrderedDict()
@@ -86,7 +92,7 @@ class StoreLookups:
             return self._queued.popitem(last=False)[0] if self._queued else None
 
 
-def _match_blocks(store: DiskStore, lookup: Lookup, salt: bytes) -> int:
+def _match_blocks(store: Matcher, lookup: Lookup, salt: bytes) -> int:
     """A store can't end a load just anywhere, so a match that is cut back to a block's edge must be matched again."""
     found = store.match(lookup.tokens, salt=salt)
     while rest := found % lookup.block_tokens:

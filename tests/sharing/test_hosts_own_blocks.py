@@ -5,7 +5,7 @@ import socket
 
 import pytest
 from sharing_support import TOKENS, flip, open_instance, truth_of
-from support import RECURRENT, SPEC, WINDOWED, make_extent, make_pool, prompt
+from support import RECURRENT, SPEC, WINDOWED, make_extent, make_pool, prompt, until
 from tiers.tier_servers import valkey_server
 
 from kvferry.engine import BlockingEngine, Directory, DiskStore, Engine, Extent, PrefixCache
@@ -126,3 +126,19 @@ async def test_a_scheduler_asks_a_directory(tmp_path):
             while not (found := await ask(lookups, [directory])).peers:
                 await asyncio.sleep(0.01)
             assert found == (112, [peer.address])
+
+
+async def test_blocks_may_be_overwritten_once_their_recording_is_done():
+    shared = SharedBlocks(make_pool())
+    extent = computed(shared.pool)
+    assert shared.add(extent).done()  # no engine could record them, so they are not shared
+    async with Engine(shared.pool, share=shared) as host, open_instance() as asker:
+        assert await fetched(asker, host.address) == 0
+        recordings = shared.add(extent), shared.add(extent)
+        assert not any(each.done() for each in recordings)
+        await until(recordings[1].done)
+        flip(shared.pool, extent.blocks[9])
+        assert await fetched(asker, host.address) == 144
+        recording = shared.add(computed(shared.pool, prompt(160, 1)))
+        shared.clear()
+        assert recording.done()
