@@ -3,6 +3,7 @@ import secrets
 import pytest
 from support import SPEC
 from tier_servers import Proxy, request, s3_options, s3_server
+from transports import gpu  # noqa: F401
 
 from kvferry.engine import ObjectStore
 
@@ -16,9 +17,11 @@ def s3(request, tmp_path_factory):
 
 def make_bucket(server):
     """SeaweedFS takes one write at once, and then holds the next until it has warmed up."""
+    from obstore.store import from_url
+
     assert request(server.port, "PUT", "/bucket").status == 200
     for _ in range(3):
-        assert request(server.port, "PUT", "/bucket/ready", bytes(1 << 20)).status == 200
+        from_url("s3://bucket", **s3_options(server.port)).put("ready", bytes(1 << 20))
 
 
 class Folder:

@@ -7,7 +7,7 @@ import signal
 from contextlib import AsyncExitStack
 
 import pytest
-from seam.directory import open_client
+from seam.store import directory_client
 from support import free_port
 from tier_servers import valkey_server
 
@@ -36,7 +36,11 @@ async def comes_to(expected, client, keys=KEYS):
 @pytest.mark.both_loops
 async def test_the_longest_holder_comes_first_and_never_the_asker(server):
     directory = Directory(server.url, timeout_s=5)
-    async with open_client(directory, "a") as a, open_client(directory, "b") as b, open_client(directory) as asker:
+    async with (
+        directory_client(directory, "a") as a,
+        directory_client(directory, "b") as b,
+        directory_client(directory) as asker,
+    ):
         a.announce(KEYS[:1500])
         b.announce(KEYS[:3])
         await comes_to([("a", 1499), ("b", 2)], asker)
@@ -55,7 +59,7 @@ async def test_the_longest_holder_comes_first_and_never_the_asker(server):
 async def test_the_holders_of_a_popular_prefix_share_its_readers(server):
     directory = Directory(server.url, timeout_s=5)
     async with AsyncExitStack() as stack:
-        asker, *holders = [await stack.enter_async_context(open_client(directory, str(n))) for n in range(4)]
+        asker, *holders = [await stack.enter_async_context(directory_client(directory, str(n))) for n in range(4)]
         for holder in holders:
             holder.announce(KEYS[:1])
         while len(await asker.holders(KEYS[:1])) < 3:
@@ -65,8 +69,8 @@ async def test_the_holders_of_a_popular_prefix_share_its_readers(server):
 
 async def test_entries_end_with_their_engine_and_show_no_key(server):
     directory = Directory(server.url, timeout_s=5)
-    async with open_client(directory) as asker:
-        async with open_client(directory, "a") as a:
+    async with directory_client(directory) as asker:
+        async with directory_client(directory, "a") as a:
             a.announce(KEYS[:5])
             await comes_to([("a", 4)], asker)
             names = server.client.keys()
@@ -79,7 +83,7 @@ async def test_entries_end_with_their_engine_and_show_no_key(server):
 
 async def test_a_lease_is_renewed(server):
     directory = Directory(server.url, timeout_s=5, lease_s=3)
-    async with open_client(directory, "a") as a, open_client(directory) as asker:
+    async with directory_client(directory, "a") as a, directory_client(directory) as asker:
         a.announce(KEYS[:1])
         await comes_to([("a", 0)], asker)
         [lease] = server.client.keys("kvferry:1:engine:*")
@@ -92,7 +96,7 @@ async def test_a_lease_is_renewed(server):
 
 async def test_an_engine_that_froze_is_forgotten_and_comes_back(server):
     directory = Directory(server.url, timeout_s=5, lease_s=0.3)
-    async with open_client(directory, "a") as a, open_client(directory) as asker:
+    async with directory_client(directory, "a") as a, directory_client(directory) as asker:
         a.announce(KEYS[:1])
         await comes_to([("a", 0)], asker)
         while server.client.keys("kvferry:1:engine:*"):  # this holds up the loop, so nothing renews the lease
@@ -102,7 +106,7 @@ async def test_an_engine_that_froze_is_forgotten_and_comes_back(server):
 
 async def test_a_server_that_restarts_learns_what_is_held_by_then(server, caplog):
     directory = Directory(server.url, timeout_s=5, lease_s=0.6)
-    async with open_client(directory, "a") as a, open_client(directory) as asker:
+    async with directory_client(directory, "a") as a, directory_client(directory) as asker:
         a.announce(KEYS[:10])
         await comes_to([("a", 9)], asker)
         server.stop()
@@ -117,11 +121,11 @@ async def test_a_server_that_restarts_learns_what_is_held_by_then(server, caplog
 
 async def test_a_frozen_server_holds_up_neither_lookups_nor_closing(server):
     directory = Directory(server.url, timeout_s=0.1)
-    async with open_client(directory, "a") as a, open_client(directory) as asker:
+    async with directory_client(directory, "a") as a, directory_client(directory) as asker:
         a.announce(KEYS[:2])
         await comes_to([("a", 1)], asker)
         server.process.send_signal(signal.SIGSTOP)
-        async with open_client(directory, "b") as b:
+        async with directory_client(directory, "b") as b:
             b.announce(KEYS[:9])
             assert await asyncio.gather(*(asker.holders(KEYS[:1]) for _ in range(50))) == [[]] * 50
         server.process.send_signal(signal.SIGCONT)
@@ -130,14 +134,14 @@ async def test_a_frozen_server_holds_up_neither_lookups_nor_closing(server):
 
 async def test_a_client_that_holds_nothing_sends_nothing(server):
     before = server.client.info("stats")["total_connections_received"]
-    async with open_client(Directory(server.url, lease_s=0.01), "a"):
+    async with directory_client(Directory(server.url, lease_s=0.01), "a"):
         await asyncio.sleep(0.05)
     assert server.client.info("stats")["total_connections_received"] == before
 
 
 async def test_a_password_stays_out_of_logs(caplog):
     directory = Directory(f"redis://user:hunter2@127.0.0.1:{free_port()}/1?password=hunter2")
-    async with open_client(directory) as asker:
+    async with directory_client(directory) as asker:
         assert await asker.holders(KEYS) == []
     assert "gives no hits" in caplog.text
     assert "hunter2" not in caplog.text + repr(directory)

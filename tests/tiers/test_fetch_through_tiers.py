@@ -2,7 +2,7 @@
 
 import pytest
 from oracle import Truth
-from seam.memory_store import memory_of
+from seam.store import memory_of
 from store.store_support import files, flip, match, save
 from support import SPEC, agreed, open_side, prompt
 
@@ -25,6 +25,6 @@ async def test_each_tier_goes_on_from_a_flipped_bit_in_the_one_before(bucket, tm
         verdict = await agreed([engine.fetch("a", extent, sources=[ram, disk, objects]) for engine, extent in ranks])
         assert (verdict.reason, verdict.verified_tokens) == ("miss", 160)
         assert reader.holds(Truth(SPEC, 176), extents, 160)
-        used = reader.engines[0].stats()["sources"]
+        used = reader.engines[-1].stats()["sources"]  # each flip is in the last head
     assert [used[store.address]["tokens"] for store in (ram, disk, objects)] == [32, 48, 80]
     assert [match(store, 176) for store in (ram, disk, objects)] == [32, 80, 160]

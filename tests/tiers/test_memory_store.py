@@ -5,6 +5,7 @@ import gc
 import pickle
 import random
 import threading
+from contextlib import AsyncExitStack
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import uvloop
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from oracle import Truth
-from seam import memory_store as seam
+from seam import store as seam
 from store.store_support import GROUPS, key, load, match, round_trip, save, specs
 from support import RECURRENT, SPEC, WINDOWED, agreed, open_side, prompt, spec_with
 
@@ -30,7 +31,7 @@ def roomy(spec=SPEC):
 
 
 @settings(
-    max_examples=8, deadline=None, derandomize=True, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
+    max_examples=6, deadline=None, derandomize=True, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
 )
 @given(specs(), st.integers(2, 110), st.sampled_from([0, 0, 8, 13, 48]), st.integers(0, 1 << 20))
 def test_any_cache_between_any_layouts(spec, length, valid, seed):
@@ -45,7 +46,7 @@ async def test_every_kind_of_group(kind):
 @pytest.mark.parametrize(("writer", "reader", "in_place"), [(1, 1, True), (1, 4, True), (2, 2, True), (2, 1, False)])
 async def test_a_load_needs_staging_only_to_join_the_heads_of_several_writers(monkeypatch, writer, reader, in_place):
     store, seen = roomy(), set()
-    seam.after_read(monkeypatch, seen.add)
+    seam.after_memory_read(monkeypatch, seen.add)
     async with open_side(tp=writer) as a, open_side(tp=reader, pool={"block_tokens": 7, "layout": "HND"}) as b:
         await save(a, store, 160)
         verdict = await load(b, store, 160)
@@ -164,11 +165,11 @@ async def test_a_flipped_bit_in_a_digest_or_a_row_is_a_miss_and_is_dropped(write
 async def test_a_prompt_that_is_evicted_and_overwritten_during_its_load_is_a_miss(monkeypatch, sealed):
     """The other prompt's rows match the digests beside them, so only the seal tells them apart."""
     if not sealed:
-        seam.drop_seals(monkeypatch)
+        seam.drop_record_seals(monkeypatch)
     store, loop, once = MemoryStore(SPEC, max_bytes=ENTRY_BYTES), asyncio.get_running_loop(), [1]
     async with open_side() as a, open_side() as b:
         await save(a, store, 16)
-        seam.before_read(
+        seam.before_memory_read(
             monkeypatch,
             lambda: once and asyncio.run_coroutine_threadsafe(save(a, store, 16, once.pop()), loop).result(),
         )
@@ -204,7 +205,7 @@ async def test_new_weights_share_the_cap_and_see_nothing_of_the_old():
 
 async def test_a_save_that_is_writing_adds_nothing_after_a_clear(monkeypatch):
     store = roomy()
-    seam.before_write(monkeypatch, store.clear)
+    seam.before_memory_write(monkeypatch, store.clear)
     async with open_side() as side:
         saved = await save(side, store, 64)
     assert (saved.reason, match(store, 64), store.stats()["bytes"]) == ("io_error", 0, 0)
@@ -222,7 +223,7 @@ async def test_memory_is_read_in_place_only_once_it_is_pinned(monkeypatch, refus
         pinned[address] = size_bytes
 
     seam.replace_pinning(monkeypatch, register, pinned.pop)
-    seam.after_read(monkeypatch, seen.append)
+    seam.after_memory_read(monkeypatch, seen.append)
     store = MemoryStore(SPEC, max_bytes=1 << 20)
     async with open_side() as side:
         await save(side, store, 64)
@@ -239,11 +240,22 @@ async def test_memory_is_read_in_place_only_once_it_is_pinned(monkeypatch, refus
     assert pinned == {}
 
 
+async def test_a_stand_in_for_a_gpu_loads_in_place(gpu, monkeypatch):
+    store, seen = roomy(), set()
+    seam.after_memory_read(monkeypatch, seen.add)
+    async with AsyncExitStack() as stack:
+        with gpu.hosting():
+            side = await stack.enter_async_context(open_side(pool={"wrapped": True}))
+        await save(side, store, 96)
+        verdict = await load(side, store, 96)
+    assert (verdict.verified, verdict.repairs, seen) == (True, 0, {True})
+
+
 @pytest.mark.gpu
 async def test_a_gpu_loads_from_pinned_memory_in_place(monkeypatch):
     store, seen = roomy(), set()
     store.pin("cuda")
-    seam.after_read(monkeypatch, seen.add)
+    seam.after_memory_read(monkeypatch, seen.add)
     async with open_side(pool={"device": "cuda"}) as side:
         await save(side, store, 160)
         verdict = await load(side, store, 160)

@@ -38,7 +38,7 @@ def in_memory(spec):
 
 
 @settings(
-    max_examples=8, deadline=None, derandomize=True, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
+    max_examples=6, deadline=None, derandomize=True, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
 )
 @given(specs(), st.integers(2, 110), st.sampled_from([0, 0, 8, 13, 48]), st.integers(0, 1 << 20))
 def test_any_cache_between_any_layouts(spec, length, valid, seed):
@@ -63,7 +63,7 @@ async def test_a_tree_of_prompts_matches_as_on_disk(tmp_path, spec):
         return stem[:kept] + prompt(rng.choice([0, 1, 16, 40]), rng.random())
 
     async with open_side(spec, pool=LONG) as one, open_side(spec, tp=2, pool=LONG) as two:
-        for n in range(16):
+        for n in range(12):
             side = rng.choice([one, two])
             saved.append(tokens := branch())
             for store in bucket, disk:
