@@ -131,11 +131,11 @@ async def test_saves_and_loads_that_fight_for_a_small_store_admit_only_the_truth
 
     async def work(seed):
         rng = random.Random(seed)
-        async with open_side(spec, rng.randint(1, 2), chunk_bytes=1) as side:
+        async with open_side(spec, rng.randint(1, 2), chunk_bytes=1) as a, open_side(spec, chunk_bytes=1) as b:
             for _ in range(12):
                 length, seed = rng.choice([37, 96, 150]), rng.randrange(6)
-                assert (await save(side, store, length, seed)).reason in (None, "io_error")
-                loaded.append((await load(side, store, length, seed)).verified_tokens)
+                assert (await save(a, store, length, seed)).reason in (None, "io_error")
+                loaded.append((await load(b, store, length, seed)).verified_tokens)
 
     await asyncio.gather(*map(work, range(3)))
     assert any(loaded)
