@@ -7,10 +7,12 @@ from functools import cache
 
 import msgspec
 import numpy as np
+import seam.bugs
 import zmq
 import zmq.asyncio
 from msgspec.structs import astuple
 from scene import Scene
+from sim_fleet import Fleet
 from support import open_side, prompt
 
 from kvferry.engine.protocol import actions as a
@@ -44,6 +46,9 @@ def samples():
     scene.play()
     outcome = m.Outcome(3, Reason.CONTENT, TEXT, (Evidence(0, TEXT, TEXT, 1, TEXT, (0, 1)),), 1, b"\xc1")
     rare = [m.Renew(), m.Refuse("r", Reason.MISS, ""), m.Bye(Reason.MISS, ""), m.Broken(Reason.MISS, "")]
+    fetch = next(message for message in scene.sent if type(message) is m.Fetch)
+    rare += m.Find("r", fetch.fingerprint, 0, 0, bytes(48)), m.Found("r", 0, b"\1"), m.Read(*astuple(fetch), 0)
+    rare += m.EndRead("r", outcome), m.Scrub(0, b"12345678")
     found = [*scene.sent, *rare, m.Settle(0, b"12345678"), m.Release("r", 1, outcome)]
     assert {type(message) for message in found} == set(typing.get_args(m.Message))
     return found
@@ -65,7 +70,9 @@ def run_dry(node, rng):
     while actions := node.take_actions():
         for action in actions:
             if isinstance(action, a.Job):
-                node.copied(action, rng.choice([None, np.zeros((action.rows.cells, len(action.route.lanes)), "u8")]))
+                cells = action.rows.cells + len(getattr(action, "margins", ()))
+                columns = sum(lane.heads if getattr(action, "by_head", False) else 1 for lane in action.route.lanes)
+                node.copied(action, rng.choice([None, np.zeros((cells, columns), "u8")]))
             elif isinstance(action, a.Attach):
                 node.attached(action.link, rng.choice(list(m.Area)), in_place=True)
             elif isinstance(action, a.Send):
@@ -76,20 +83,35 @@ def test_nonsense_at_any_moment_leaves_the_node_whole():
     for seed in range(400):
         rng, scene = random.Random(seed), staged(seed)
         scene.drain(until_s=0.025 * rng.random())
-        process = rng.choice([*scene.prefill.processes, *scene.decode.processes])
-        node, links = process.node, [*process.ends, 99]
-        for work in process.jobs:
-            node.copied(work.job, None)
-        for message in rng.choices([*samples(), *scene.sent], k=60):
-            node.handle(rng.choice(links), twisted(message, rng) if rng.random() < 0.7 else message)
-            run_dry(node, rng)
-        for key in list(node.transfers):
-            node.cancel(key)
-        node.leave("closed")
-        for link in links:
-            node.link_lost(link, "closed")
+        assail(rng.choice([*scene.prefill.processes, *scene.decode.processes]), scene.sent, rng)
+
+
+def test_nonsense_during_a_fetch_leaves_the_node_whole(monkeypatch):
+    samples()
+    sent = seam.bugs.record_messages(monkeypatch)
+    for seed in range(300):
+        rng, fleet = random.Random(seed), Fleet(seed)
+        sent.clear()
+        fleet.begin()
+        fleet.drain(until_s=0.03 + 0.03 * rng.random())
+        if (process := rng.choice([*fleet.prefill.processes, *fleet.decode.processes])).alive:
+            assail(process, sent * 3, rng)
+
+
+def assail(process, sent, rng):
+    node, links = process.node, [*process.ends, 99]
+    for work in process.jobs:
+        node.copied(work.job, None)
+    for message in rng.choices([*samples(), *sent], k=60):
+        node.handle(rng.choice(links), twisted(message, rng) if rng.random() < 0.7 else message)
         run_dry(node, rng)
-        assert not any(node.holdings().values()), (seed, node.holdings())
+    for key in list(node.transfers):
+        node.cancel(key)
+    node.leave("closed")
+    for link in links:
+        node.link_lost(link, "closed")
+    run_dry(node, rng)
+    assert not any(node.holdings().values()), node.holdings()
 
 
 async def test_a_peers_text_stays_text_in_the_log(tmp_path, caplog):

@@ -29,8 +29,14 @@ def check_coverage_by_totals(monkeypatch):
 
 def check_no_digest(monkeypatch):
     """Whatever was written counts as what was attested."""
-    record = Ledger.record
-    monkeypatch.setattr(Ledger, "record", lambda self, rows, expected, seen: record(self, rows, seen, seen))
+
+    def record(self, rows, expected, seen):
+        original(self, rows, expected, seen)
+        self._expected[:] = self._seen
+        return True
+
+    original = Ledger.record
+    monkeypatch.setattr(Ledger, "record", record)
 
 
 def decide_alone(monkeypatch):

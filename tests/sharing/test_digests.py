@@ -6,7 +6,7 @@ import contextlib
 import pytest
 import seam.bugs
 import seam.copies
-import seam.memory_store
+import seam.store
 from oracle import bits
 from sharing_support import TOKENS, flip, open_instance, truth_of
 from support import RECURRENT, SPEC, WINDOWED, open_side, prompt
@@ -34,7 +34,7 @@ async def test_a_flipped_bit_is_never_admitted_and_the_next_source_fills_in(plac
         elif place == "ram":
             source = MemoryStore(SPEC, max_bytes=1 << 20)
             assert await first.save(TOKENS, source)
-            seam.memory_store.memory_of(source)[source.stats()["bytes"] // 2 + 3000] ^= 1
+            seam.store.memory_of(source)[source.stats()["bytes"] // 2 + 3000] ^= 1
         else:
             if place == "bucket":
                 pytest.importorskip("obstore")

@@ -26,7 +26,7 @@ class Fleet(World):
         self._mishaps = {step + 100 * self.pick((0, 1, 2)) for step in self._mishaps}
         self._expected, self._flipped, self._dropped = {}, {}, {}
 
-    def run(self):
+    def begin(self):
         for side in self._sides:
             side.restart(0.001)
         for number in range(self.pick((1, 2, 3))):
@@ -37,6 +37,9 @@ class Fleet(World):
             self.at(
                 _WARM_S * (0.5 + 1.5 * self.random()), lambda: self.pick(self.pick(self._peers).processes).freeze(3)
             )
+
+    def run(self):
+        self.begin()
         self.drain(until_s=3 * TIMEOUT_S)
         self.chunk_faults = self.twin_faults = self.copy_faults = self.frame_faults = self._peer_faults = 0
         self._mishaps = ()
