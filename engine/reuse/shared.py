@@ -5,10 +5,32 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 
-from kvferry.engine.extent import HOLE, Blocks, Extent, Snapshot, owner_of
+from kvferry.engine.extent import HOLE, Blocks, Extent, Snapshot, blocks_of, owner_of
 from kvferry.engine.index import Arrived, BlockIndex, CachedBlock, Recorded
 from kvferry.engine.layout.checks import int_list
 from kvferry.engine.layout.pool import KVPool
+
+
+class Recording:
+    """The digests that one `SharedBlocks.add` waits for."""
+
+    def __init__(self, index: BlockIndex, lock: threading.Lock, blocks: list[CachedBlock]) -> None:
+        self._index, self._lock, self._blocks, self._epoch = index, lock, blocks, index.epoch
+
+    def done(self) -> bool:
+        """Whether a block that is overwritten from now on would only fail its digests. It is cheap enough to poll.
+
+        While no engine is open, it stops sharing the blocks that have no digests.
+        """
+        with self._lock:
+            while self._blocks and not self._epoch.over:
+                block = self._blocks[-1]
+                if block.digests is None and not (block.gone or block.damaged):
+                    if self._index.watcher is not None:
+                        return False
+                    self._index.remove(block.group, block.id)
+                self._blocks.pop()
+            return True
 
 
 class SharedBlocks:
@@ -24,8 +46,8 @@ class SharedBlocks:
         self._index = BlockIndex(pool)
         self._lock = threading.Lock()
 
-    def add(self, extent: Extent) -> None:
-        """Share the full blocks of an extent's valid prefix. They must not be written again until they are removed.
+    def add(self, extent: Extent) -> Recording:
+        """Share the full blocks of an extent's valid prefix. Until the result is done, remove any that is to change.
 
         List a window's block only if all its rows are valid, and state only if it is that of the prefix's end.
         """
@@ -34,14 +56,18 @@ class SharedBlocks:
         snapshot = owner.snapshot(self.pool)
         if snapshot.tracked:
             raise ValueError("this extent is from a PrefixCache; pass that cache itself as `share`")
-        self._add(snapshot, list(self._listed(snapshot, owner.savable())))
+        blocks = list(self._listed(snapshot, owner.savable()))
+        self._add(snapshot, blocks)
+        return Recording(self._index, self._lock, list(filter(None, map(self._known, blocks))))
 
     def remove(self, blocks: Blocks) -> None:
         """Call it before these blocks are written. Ids that come without a group's name count in every group."""
         groups = (
             blocks if isinstance(blocks, Mapping) else dict.fromkeys(self.pool.block_rows, int_list("blocks", blocks))
         )
-        listed = {self.pool.spec.group(name).name: int_list("blocks", ids) for name, ids in groups.items()}
+        if unknown := groups.keys() - self.pool.block_rows.keys():
+            raise ValueError(f"the spec has groups {list(self.pool.block_rows)}, but not {list(unknown)}")
+        listed = {name: int_list("blocks", ids) for name, ids in groups.items()}
         with self._lock:
             for name, ids in listed.items():
                 for block in ids:
@@ -92,6 +118,12 @@ class HostBlocks:
             (each.group, each.index): each for each in known if each.digests and each.group in self.index.block_tokens
         }
         return Recorded(self.index, blocks) if blocks else None
+
+    def writing(self, snapshot: Snapshot) -> None:
+        """A receive is about to start."""
+        for name, table in snapshot.tables.items():
+            rows = snapshot.lacking(snapshot.spec.group(name), len(snapshot.prompt))
+            self._shared.remove({name: blocks_of(table, rows, self.index.pool.block_rows[name]).tolist()})
 
     def arrived(self, snapshot: Snapshot, parts: Sequence[Arrived], tokens: int) -> None:
         """Share what a receive has verified, except what the model goes on to write: state, and the last token."""

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 from sharing_support import TOKENS, flip, open_instance, truth_of
-from support import RECURRENT, SPEC, WINDOWED, make_extent, make_pool, prompt
+from support import RECURRENT, SPEC, WINDOWED, make_extent, make_pool, prompt, until
 from tiers.tier_servers import valkey_server
 
 from kvferry.engine import BlockingEngine, Directory, DiskStore, Engine, Extent, PrefixCache
@@ -72,9 +72,12 @@ async def test_what_a_host_fetches_is_shared_with_the_digests_that_it_came_with(
     shared = SharedBlocks(make_pool())
     async with Engine(shared.pool, share=shared) as host, open_instance() as peer, open_instance() as asker:
         peer.compute(TOKENS)
-        assert await host.fetch("a", extent := make_extent(shared.pool, TOKENS), sources=[peer.address])
+        extent = make_extent(shared.pool, TOKENS)
+        assert await host.fetch("a", extent, sources=[peer.address])
         flip(shared.pool, extent.blocks[8])
         assert await fetched(asker, host.address) == 128
+        await host.fetch("b", make_extent(shared.pool, prompt(160, 1)), sources=[])  # it may write the same blocks
+        assert await fetched(asker, host.address) == 0
 
 
 async def test_a_peer_need_not_hold_the_tokens_that_the_asker_has():
@@ -123,3 +126,19 @@ async def test_a_scheduler_asks_a_directory(tmp_path):
             while not (found := await ask(lookups, [directory])).peers:
                 await asyncio.sleep(0.01)
             assert found == (112, [peer.address])
+
+
+async def test_blocks_may_be_overwritten_once_their_recording_is_done():
+    shared = SharedBlocks(make_pool())
+    extent = computed(shared.pool)
+    assert shared.add(extent).done()  # no engine could record them, so they are not shared
+    async with Engine(shared.pool, share=shared) as host, open_instance() as asker:
+        assert await fetched(asker, host.address) == 0
+        recordings = shared.add(extent), shared.add(extent)
+        assert not any(each.done() for each in recordings)
+        await until(recordings[1].done)
+        flip(shared.pool, extent.blocks[9])
+        assert await fetched(asker, host.address) == 144
+        recording = shared.add(computed(shared.pool, prompt(160, 1)))
+        shared.clear()
+        assert recording.done()
