@@ -6,7 +6,7 @@ import pytest
 import torch
 from vllm_standins import ASK, Request, adapter, cache_spec, checkpoint, rank_of, spec_of, until, window_spec
 
-from kvferry.engine.hosts.vllm.commands import HandOver, RequestBlocks
+from kvferry.engine.hosts.vllm.commands import RequestBlocks, Save
 from kvferry.engine.hosts.vllm.names.salts import Salts, hashes_media
 
 HASH, COUNTER = "a" * 64, "renderer0-mm-1-image-0"
@@ -76,15 +76,15 @@ def test_an_identifier_that_names_another_image_after_a_restart_is_a_miss(start,
     assert stored_tokens(start(store, hashes_media=hashed), mm_features=image("another name", 1)) == 96
 
 
-def test_an_entry_under_vllms_hash_is_hit_only_where_vllm_hashes_media(start, store):
+@pytest.mark.parametrize("pixels", [None, 1])
+def test_an_entry_under_a_salt_that_named_its_media_is_still_hit(start, store, pixels):
     older, request = start(store), Request(100)  # it saves as a release did that knew no other name
     older.allocate(request)
-    extent = RequestBlocks(request.all_token_ids, request.blocks, salts_of(mm_features=image(HASH))[0], 96)
-    older.workers[0].run([HandOver(request.request_id, None, ("save", extent))])
-    older.wait(request)
-    assert older.samples["transfers", "save", "verified"] == 1
+    extent = RequestBlocks(request.all_token_ids, request.blocks, salts_of(mm_features=image(HASH, pixels))[0], 96)
+    older.workers[0].run([Save("save", extent, ["disk"], None)])
+    until(lambda: older.workers[0].poll() and older.workers[0].take_ended())
     assert stored_tokens(start(store), mm_features=image(HASH, 1)) == 96
-    assert stored_tokens(start(store, hashes_media=False), mm_features=image(HASH, 1)) == 0
+    assert stored_tokens(start(store, hashes_media=False), mm_features=image(HASH, 1)) == (96 if pixels else 0)
 
 
 @pytest.mark.parametrize(("prefix_caching", "cache_gb"), [(False, 0), (False, 4), (True, 0)])

@@ -49,9 +49,8 @@ class Keys:
             if digest is None:
                 del tokens[offset:]
             elif replaced := tokens[offset : offset + min(length, _MARKS)]:
-                tokens[offset : offset + len(replaced)] = (
-                    _mark(digest, length, token, n) for n, token in enumerate(replaced)
-                )
+                marks = [_mark(digest, length, token, n) for n, token in enumerate(replaced)]
+                tokens[offset : offset + len(marks)] = marks
         return Name(tokens[self._lookahead :], self._shifted(salt, tokens[: self._lookahead]))
 
     def older_names(self, tracked: Tracked, rows: int) -> list[Name]:
