@@ -14,7 +14,6 @@ import tempfile
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
 
 from host_simulation import seeds
 from seam.vllm_bugs import patient_lookups, soon_starved
@@ -49,17 +48,12 @@ def simulate(world):
     assert world.counts["transfers receive verified"] <= world.counts["prompts sent to decode"], "a prompt moved twice"
 
 
-@contextmanager
-def logging_to(handler):
+def log_to(handler):
     """Only the connector's warnings are kept. Transfers fail on purpose, so vLLM has much to say."""
-    ours = {"handlers": [handler], "propagate": False}
     logging.getLogger("vllm").setLevel(logging.CRITICAL)
     logging.getLogger("vllm.kvferry").setLevel(logging.WARNING)
-    with (
-        patch.multiple(logging.getLogger("kvferry"), **ours),
-        patch.multiple(logging.getLogger("vllm.kvferry"), **ours),
-    ):
-        yield
+    for logger in map(logging.getLogger, ("kvferry", "vllm.kvferry")):
+        logger.handlers, logger.propagate = [handler], False
 
 
 @contextmanager
@@ -69,7 +63,8 @@ def player():
     def play(template, seed, trace):
         with tempfile.TemporaryDirectory() as folder:
             world = World(template, Path(folder), seed, trace)
-            with conv_layout(world.model), logging_to(world.warnings):
+            log_to(world.warnings)
+            with conv_layout(world.model):
                 try:
                     simulate(world)
                 finally:

@@ -22,7 +22,7 @@ from vllm.v1.serial_utils import run_method
 from vllm.v1.worker.worker_base import WorkerBase
 from vllm_runner import ToyRunner
 
-WAIT_S = int(__import__("os").environ.get("W", 30))
+WAIT_S = 30
 
 current = threading.local()
 """Its `worker` stands for what vLLM keeps in the globals of a worker's process."""
