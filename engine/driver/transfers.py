@@ -64,7 +64,7 @@ class Transfers:
         snapshot, transfer_id = owner.snapshot(self._pool), transfer.key.id
         transfer.length = len(snapshot.prompt) if transfer.store is None else owner.savable()
         transfer.ready = transfer.check_offer(owner, transfer.length if ready is None else ready)
-        if transfer.store is not None and owner.extent.save_from:
+        if transfer.store is not None and not snapshot.tracked and owner.extent.save_from:
             snapshot = starting_at(snapshot, owner.extent.save_from, transfer.length)
         if not self._admit(transfer, owner, snapshot):
             return

@@ -267,6 +267,7 @@ class Process:
         snapshot, group = self.calls[job.key].snapshot, job.route.group
         rows = needed(group, len(snapshot.prompt))
         first = 0 if group.kind == "state" else max(rows.start, snapshot.valid // group.row_tokens)
+        first = max(first, snapshot.reused.get(group.name, 0))  # those were copied from the cache, and are not lacking
         row = first + int(self.random() * (rows.stop - first))
         slots = self.pool.located(group.name, snapshot.tables[group.name], range(row, row + 1))
         self.pool.pages[group.name][slots] = self.pool.noise(1)

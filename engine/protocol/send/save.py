@@ -47,4 +47,4 @@ class Save(Transfer):
         return Ballot(self.failure or self._written, prompt=self._prompt)
 
     def waiting_for(self) -> str:
-        return "the disk"
+        return "the store"
