@@ -10,7 +10,7 @@ from kvferry.engine.hosts.vllm.connector import KVFerryConnector
 from kvferry.engine.hosts.vllm.layout import packings
 from kvferry.engine.hosts.vllm.names import adapters, salts
 from kvferry.engine.hosts.vllm.scheduler import SchedulerHalf
-from kvferry.engine.hosts.vllm.scheduling import blocks, keys, offers
+from kvferry.engine.hosts.vllm.scheduling import blocks, keys, offers, search
 from kvferry.engine.hosts.vllm.worker import WorkerHalf
 from kvferry.engine.sources import lookups
 
@@ -58,8 +58,9 @@ WRONG_ROWS = {
         packings, "_scales_last", lambda pages, fields: packings.by_token(pages, fields=fields)
     ),
     "held blocks are not kept from vLLM": patch.multiple(blocks.Blocks, hold=_nothing, release=_nothing),
+    "an image leaves the keys as they are": patch.object(keys, "_mark", lambda digest, length, token, _: token),
     "a failed load is not reported": patch.object(WorkerHalf, "_refuse", _nothing),
-    "every request has the same salt": patch.object(salts.Salts, "of", lambda *_: (b"",)),
+    "every request has the same salt": patch.object(salts, "_salt", lambda *_: b""),
     "the rest of a loaded block keeps another layer's bytes": patch.object(
         KVFerryConnector, "get_loaded_kv_cache_group_ids", KVConnectorBase_V1.get_loaded_kv_cache_group_ids
     ),
@@ -69,6 +70,7 @@ WRONG_ROWS = {
 NO_REUSE = {
     "nothing is loaded": patch.object(SchedulerHalf, "match", lambda *_: 0),
     "a prompt is not cut short for its state": patch.object(offers, "_stop_short", _nothing),
+    "no peer is asked": patch.object(search.Searches, "_peers_of", _nothing),
     "nothing streams": patch.object(offers.Offers, "stream", _nothing),
     "a pause turns the store off": patch.object(KVFerryConnector, "reset_cache", _leave_store),
 }

@@ -9,7 +9,10 @@ def start():
     with ExitStack() as stack:
 
         def start(extra=(), role="kv_both", **options):
-            instance = Instance(settings(role, **{"chunk_bytes": 4096, "timeout_s": 120} | dict(extra)), **options)
+            instance = Instance(
+                settings(role, **{"chunk_bytes": 4096, "timeout_s": 120, "source_timeout_s": 60} | dict(extra)),
+                **options,
+            )
             stack.callback(instance.close)
             return instance
 

@@ -12,10 +12,10 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, closing, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-import msgpack
 import pytest
 from support import free_port
 from vllm_serve.vllm_models import random_model
@@ -181,7 +181,8 @@ class Rig:
         imports = folder / "imports"
         imports.mkdir()
         (imports / "kvferry").symlink_to(Path(kvferry.engine.__file__).parents[1])
-        (imports / "msgpack").symlink_to(Path(msgpack.__file__).parent)
+        for name in "msgpack", "obstore", "valkey":
+            (imports / name).symlink_to(Path(find_spec(name).origin).parent)
         (imports / "sitecustomize.py").symlink_to(Path(__file__).with_name("vllm_sitecustomize.py"))
         (imports / "vllm_unguarded.py").symlink_to(Path(__file__).with_name("vllm_unguarded.py"))
         inherited = {

@@ -56,7 +56,9 @@ class Clients:
         return Body(key, prompts, samples, chat)
 
     def alone(self, side, prompts, samples=1, *, may_abort=False):
-        call = Call(self.world, side, self.body(prompts, samples))
+        other = next((it for name, it in self.world.instances.items() if name != side), None)
+        params = {"remote_kv_source": other.source} if other and "share" in other.setup.options else None
+        call = Call(self.world, side, self.body(prompts, samples), params)
         yield from self.drive(call, may_abort=may_abort)
         return call
 

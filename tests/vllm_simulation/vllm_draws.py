@@ -18,20 +18,24 @@ def draw_setups(rng, model, store_path, *, hasty, calm):
 
     With `hasty`, leases and timeouts end within the seed. With `calm`, there are no faults and the store has room.
     """
-    stores, hashes_media, wait_s = rng.random() < 0.7, rng.random() < 0.75, 0.05 if hasty else 600
+    stores, hashes_media, wait_s = rng.random() < 0.55, rng.random() < 0.75, 0.05 if hasty else 600
     shared = {"timeout_s": wait_s, "lease_s": wait_s, "transport": rng.choice(["auto", "tcp"])}
     shared |= {"weights": "toy@1"} if rng.random() < 0.2 else {}
     store = {"store_path": str(store_path), "store_max_bytes": 1 << 30 if calm or rng.random() < 0.85 else 1 << 18}
     stalls = model.has_state and model.lookahead > 1  # vLLM's own scheduler does, if a step ends near a prompt's end
+    shares = rng.random() < 0.5
     streams, shm = rng.random() < 0.35, rng.random() < 1 / 3
     for role, (block_tokens, block_parts) in zip(("kv_producer", "kv_consumer"), _draw_blocks(rng, model), strict=True):
         options = shared | {"max_repairs": rng.choice([0, 0, 2]), "chunk_bytes": rng.choice([None, 2048])}
         options |= {"stream": True} if role == "kv_producer" and streams else {}
         # Streams take decode's blocks before prefill's. If both run out, only a timeout parts them.
-        pool_requests = 12 if streams and role == "kv_consumer" and not hasty else rng.choice([1, 1, 2, 4, 8])
+        pool_requests = 12 if streams and "stream" not in options and not hasty else rng.choice([1, 1, 2, 4, 8])
         caching = hashes_media and rng.random() < 0.85
         if stores and (caching or not model.has_state) and rng.random() < 0.75:
             role, options = "kv_both", options | store
+        if shares and (caching or not model.has_state):
+            role, options = "kv_both", options | {"share": True, "source_timeout_s": wait_s}
+            options |= {"memory_max_bytes": rng.choice([1 << 16, 1 << 26])} if rng.random() < 0.5 else {}
         if role != "kv_producer" and not calm and rng.random() < 0.45:
             chances = dict.fromkeys(rng.sample(KINDS, 2), rng.choice([0.05, 0.3]))
             plan = {"chances": chances, "seed": rng.randrange(1000), "delay_s": 0.005, "limit": rng.randint(1, 8)}

@@ -33,6 +33,8 @@ class Expectations:
             yield from self.expect_transfer()
             if "stream" in prefill.setup.options:
                 yield from self.expect_stream()
+            if all("share" in setup.options for setup in world.setups.values()):
+                yield from self.expect_peer_hit(*rng.sample(list(world.setups), 2))
         sides = [side for side, setup in world.setups.items() if setup.options.get("store_max_bytes", 0) > 1 << 20]
         if sides and rng.random() < 0.7:
             yield from self.expect_store_hit(rng.choice(sides))
@@ -128,6 +130,22 @@ class Expectations:
         if self.counts["faults_injected"] == faults and (tokens := self.stored_tokens(first)):
             self.expect("store hits", again.instance, [again.sent[0].name], tokens, script)
             self.counts[f"expected store hits after a {loss}"] += 1
+
+    def expect_peer_hit(self, first_side, second_side):
+        """One instance has served a request, and a router sends it to the other."""
+        script, faults = (
+            self.world.scripts.fresh(self.world.scripts.length(), plain=True),
+            self.counts["faults_injected"],
+        )
+        first = yield from self.clients.alone(first_side, [script])
+        yield from self.until_idle()
+        again = yield from self.clients.alone(second_side, [script])
+        yield from self.until_idle()
+        tokens, unit = self.stored_tokens(first), again.instance.core.scheduler.block_size
+        if tokens and not tokens % unit and self.counts["faults_injected"] == faults:
+            last = (script.prompt_tokens - self.model.held_back) // unit * unit
+            if tokens == last or not (self.model.has_state or self.model.has_local_group):
+                self.expect("peer hits", again.instance, [again.sent[0].name], tokens, script)
 
     def stored_tokens(self, call):
         """The most that fills both vLLM's blocks and the store's entries. State must also have ended a step there."""

@@ -42,6 +42,12 @@ class Instance:
     def weights(self):
         return self.workers[0].weights
 
+    @property
+    def source(self):
+        """As a router names it to an instance that should fetch from it."""
+        host, _, port = self.workers[0].connector.get_handshake_metadata().address.removeprefix("tcp://").partition(":")
+        return {"remote_host": host, "remote_port": int(port)}
+
     def load_weights(self, name):
         """A request that holds blocks may go on from them, as a running one does, though no worker knows it yet."""
         for request in self.core.scheduler.kv_holding_waiting:
@@ -123,6 +129,8 @@ class Instance:
         for name, labels, value in (stats.kv_connector_stats or {}).get("samples", ()):
             if name in ("transfers", "faults_injected", "repairs"):
                 self.counts[" ".join([name, *labels])] += int(value)
+            elif name == "source_hits":
+                self.counts[f"hits in {labels[0].partition(':')[0]} sources"] += int(value)
 
     def check_idle(self):
         """Every block but the null block is free."""

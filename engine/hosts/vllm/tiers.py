@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import torch
 
-from kvferry.engine.layout.checks import require_int
+from kvferry.engine.layout.checks import as_seconds, require_int
 from kvferry.engine.layout.spec import CacheSpec
 from kvferry.engine.sources.directory import Directory
 from kvferry.engine.sources.disk.store import DiskStore
@@ -19,7 +19,7 @@ from kvferry.transport.address import Tcp, parse
 
 KEYS = (
     *("memory_max_bytes", "store_path", "store_max_bytes", "object_url", "object_options"),
-    *("share", "peers", "directory", "bidirectional_kv_xfer"),
+    *("share", "peers", "directory", "bidirectional_kv_xfer", "source_timeout_s"),
 )
 
 
@@ -45,6 +45,7 @@ class Tiers:
     peers: tuple[str, ...]
     directory: Directory | None
     returns_turn: bool
+    source_timeout_s: float
 
     @classmethod
     def read(cls, extra: Mapping[str, Any], *, beyond_loopback: bool) -> Self:
@@ -73,6 +74,7 @@ class Tiers:
             peers=tuple(_peer(peer, beyond_loopback=beyond_loopback) for peer in extra.get("peers", ())),
             directory=Directory(extra["directory"]) if "directory" in extra else None,
             returns_turn=extra.get("bidirectional_kv_xfer", False),
+            source_timeout_s=as_seconds("source_timeout_s", extra.get("source_timeout_s", 1)),
         )
         if tiers.object_url is not None:  # it sends no request, and checks the URL and the options
             tiers.open(Tier.OBJECTS, CacheSpec.attention(model="-", layers=1, kv_heads=1, head_dim=1, dtype=torch.half))

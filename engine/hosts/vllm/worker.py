@@ -55,6 +55,7 @@ class WorkerHalf:
         self._block_tokens = block_tokens
         self._holdings, options = Holdings(settings.tiers, pool), settings.engine.engine.copy()
         options["share"], options["directory"] = self._holdings.shared, settings.tiers.directory
+        options["source_timeout_s"] = settings.tiers.source_timeout_s
         self.engine = join(replace(settings.engine, engine=options), pool, rank)
         self.meter = Meter(self.engine, leads=rank.number == 0)
         self._extents = Extents(pool, block_tokens)

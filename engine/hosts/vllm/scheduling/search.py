@@ -59,7 +59,8 @@ class Searches:
         tiers, far = settings.tiers, (Tier.DISK, Tier.OBJECTS)
         self.memory = MemoryEntries(spec, ranks) if Tier.MEMORY in tiers.used else None
         self._stores = {tier: StoreLookups(partial(tiers.open, tier)) for tier in tiers.used if tier in far}
-        self._peers = PeerLookups(secret=settings.engine.engine.get("secret")) if tiers.share else None
+        secret = settings.engine.engine.get("secret")
+        self._peers = PeerLookups(secret=secret, timeout_s=tiers.source_timeout_s) if tiers.share else None
 
     def responsive(self) -> list[Tier]:
         """A save to a stuck store would keep its blocks until its deadline."""
