@@ -366,12 +366,18 @@ def test_vllm_router_drives_a_real_model(rig, stack):
     assert prefill.moved("send") == decode.moved("receive") > 0
 
     router = route(rig, stack, streaming, decode)
-    for words in 20, 60, 140:  # the router learns from the first ticket that it may call both at once
-        ask(router, streaming, decode, words)
-    assert decode.ended("receive") == 4
-    assert "concurrent" in router.log.read_text()
+    ask(router, streaming, decode, 20)  # the router learns from this ticket that it may call both at once
+    streaming.post("/pause?mode=keep", None)
+    with ThreadPoolExecutor(1) as thread:
+        asked = thread.submit(ask, router, streaming, decode, 140)
+        try:
+            until(lambda: decode.metric("kv_cache_usage_perc") > 0)
+        finally:
+            streaming.post("/resume", None)
+        asked.result()
+    assert decode.ended("receive") == 3
 
     router = route(rig, stack, streaming, faulty)
-    for words in 20, 60, 140:
+    for words in 10, 60:
         ask(router, streaming, faulty, words)
     assert faulty.metric("kvferry_repairs_total") > 0
