@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 MAX_RANKS = 1024
 MAX_COUNT = 1 << 40
+MAX_SECONDS = 86_400
 
 _NUMBER = r"(\d+(?:_\d+)*(?:\.\d*)?|\.\d+)\s*"
 
@@ -53,6 +54,12 @@ def count(text: str) -> int:
         if value > 0 and value.denominator == 1:
             return int(value)
     raise ArgumentTypeError(f"{text!r} is not a positive whole number, such as 4096 or 128k")
+
+
+def seconds(text: str) -> float:
+    if (match := re.fullmatch(_NUMBER + "s?", text.strip())) and 0 < float(match[1]) <= MAX_SECONDS:
+        return float(match[1])
+    raise ArgumentTypeError(f"{text!r} is not a number of seconds above 0 and up to {MAX_SECONDS:,}")
 
 
 def listed(item: Callable[[str], T]) -> Callable[[str], list[T]]:

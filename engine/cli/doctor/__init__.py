@@ -1,1 +1,1 @@
-"""`kvferry doctor`: what this machine has, and a trial of each transport and kernel back end."""
+"""`kvferry doctor`: what this machine has, a trial of each transport and kernel, and checks of live peers."""

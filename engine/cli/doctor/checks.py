@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import resource
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
 
 import torch
 
 from kvferry.engine import CacheSpec
 from kvferry.engine.cli.doctor import kernel_check
+from kvferry.engine.cli.doctor.report import Check
 from kvferry.engine.cli.errors import CommandError
 from kvferry.engine.cli.measure import runtime
 from kvferry.engine.cli.measure.case import TimingCase
@@ -32,15 +32,6 @@ _REMEDIES = {
     "tcp": "bring the loopback interface up, and let this user listen on it",
     "nixl": "check UCX_TLS and UCX_NET_DEVICES, and raise `ulimit -l`; UCX_LOG_LEVEL=info tells more",
 }
-
-
-class Check(NamedTuple):
-    """A check is skipped when an optional part is absent, or a part that it needs has failed."""
-
-    name: str
-    status: Literal["ok", "failed", "skipped"]
-    detail: str
-    remedy: str | None = None
 
 
 def versions() -> dict[str, str | None]:

@@ -104,8 +104,12 @@ def check(models: Iterable[TimedModel], cases: Iterable[TimingCase]) -> None:
         by_name[case.model].shards(case)
         if case.transport == "cuda" and case.device == "cpu":
             raise UsageError("--transport cuda joins two GPUs, so it needs --device cuda")
-        if case.device != "cpu" and (torch.device(case.device).index or 0) >= (gpus := torch.cuda.device_count()):
-            raise UsageError(f"--device is {case.device}, but torch finds {gpus or 'no'} GPU{'s' * (gpus > 1)}")
+        require_device(case.device)
+
+
+def require_device(device: str) -> None:
+    if device != "cpu" and (torch.device(device).index or 0) >= (gpus := torch.cuda.device_count()):
+        raise UsageError(f"--device is {device}, but torch finds {gpus or 'no'} GPU{'s' * (gpus > 1)}")
 
 
 def _name(place: Path) -> str:
