@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 import re
 from argparse import ArgumentTypeError
 from collections.abc import Callable
@@ -62,6 +63,17 @@ def seconds(text: str) -> float:
     raise ArgumentTypeError(f"{text!r} is not a number of seconds above 0 and up to {MAX_SECONDS:,}")
 
 
+def link_speed(text: str) -> float:
+    """Bytes a second. `100Gbit`, `100Gb/s`, `100Gbps`, `100GbE` and `100G` are bits, and `12.5GB/s` is bytes."""
+    unit = r"(?i:([kmgt])(i?)(?:((?-i:B)|bytes?)|bits?|b?e?)(?:/s|ps)?)"
+    if match := re.fullmatch(_NUMBER + unit, text.strip()):
+        number, prefix, binary, in_bytes = match.groups()
+        scale: int = (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1)
+        if 1 <= (value := float(number) * scale / (1 if in_bytes else 8)) < math.inf:
+            return value
+    raise ArgumentTypeError(f"{text!r} is not a speed with its unit, such as 100Gbit or 12.5GB/s")
+
+
 def listed(item: Callable[[str], T]) -> Callable[[str], list[T]]:
     """A comma-separated list without its repeats: `type=listed(count)` reads `256,1k,4k`."""
 
@@ -81,6 +93,12 @@ def path(text: str) -> Path:
         return Path(text).expanduser()
     except RuntimeError:
         raise ArgumentTypeError(f"{text!r} names no user's home: your own is ~/") from None
+
+
+def model(text: str) -> str:
+    """A path or a hub name, as it was typed: `./name` is only ever a path."""
+    path(text)
+    return text
 
 
 class Parallel(NamedTuple):

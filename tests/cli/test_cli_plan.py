@@ -1,5 +1,6 @@
 import json
 
+import huggingface_hub.constants
 import pytest
 import torch
 
@@ -102,3 +103,56 @@ def test_draft_layers_that_are_not_known_are_refused(plan, config, message):
     status, out, err = plan(config, "--draft-layers")
     assert (status, out) == (2, "")
     assert message in err
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "message"),
+    [
+        (LLAMA | {"num_hidden_layers": 30_000}, [], "num_hidden_layers must be at most 2,048"),
+        (LLAMA | {"num_hidden_layers": 2000, "num_key_value_heads": 30_000}, [], "120,000,000 heads in all"),
+        (LLAMA | {"head_dim": 10**12}, [], "4 heads of 1,000,000,000,000 values"),
+        (LLAMA | {"head_dim": 10**400}, [], "head_dim must be at most"),
+        (LLAMA | {"layer_types": ["full_attention"] * 10**5}, [], "layer_types must be at most 4,096 entries long"),
+        (LLAMA | dict.fromkeys(map(str, range(10**5))), [], "at most 4,096 fields"),
+        (LLAMA | {"model_type": "glm4_moe", "num_nextn_predict_layers": 30_000}, ["--draft-layers"], "at most 64"),
+        (LLAMA | {"num_hidden_layers": 1000}, ["--prefill", "1024", "--decode", "1024"], "too many to plan"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_absurd_numbers_are_refused(plan, config, options, message):
+    status, out, err = plan(config, *options)
+    assert (status, out) == (2, "")
+    assert message in err
+
+
+@pytest.mark.parametrize(("field", "message"), [("layer", "layers, and the most is"), ("width", "check the sizes")])
+def test_absurd_numbers_in_a_saved_spec_are_refused(plan, field, message):
+    saved = CacheSpec.from_hf_config(LLAMA, model="m").to_dict()
+    saved["buffers"][0][field] = 10**15
+    status, _, err = plan(saved, "--decode", "pp=2")
+    assert (status, message in err) == (2, True)
+
+
+@pytest.mark.model
+def test_a_hub_name_stands_for_its_config_unless_a_folder_has_that_name(capsys, tmp_path, monkeypatch):
+    def bytes_per_token(name):
+        assert main(["plan", name, "--json"]) == 0
+        return json.loads(capsys.readouterr().out)["bytes_per_token"]
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    monkeypatch.chdir(tmp_path)
+    assert bytes_per_token(name) == 30 * 2 * 3 * 64 * 2
+    (tmp_path / name).mkdir(parents=True)
+    (tmp_path / name / "config.json").write_text(json.dumps(LLAMA))
+    assert bytes_per_token(name) == 5 * 4 * HEAD_BYTES
+
+
+@pytest.mark.parametrize(
+    ("name", "asks_the_hub"), [("owner/absent", True), ("./absent", False), ("absent.json", False), ("a/b/c", False)]
+)
+def test_only_what_could_be_a_hub_name_is_asked_of_the_hub(name, asks_the_hub, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert main(["plan", name]) == 2
+    err = capsys.readouterr().err
+    assert ("does not exist" in err, "the hub does not give it" in err) == (True, asks_the_hub)

@@ -39,13 +39,15 @@ class FakeTimer:
         self.laws = {"transfer": lambda tokens: 2 + tokens / 100}
         self.failing = set()
         self.timed = []
+        self.moved_per_token = None
 
     def __call__(self, case, model, repeats):
         self.timed.append(case)
         if case.tokens in self.failing:
             return TimingResult(case, error='no room, "none"')
         times_s = [self.laws[case.kind](case.tokens) / 1000] * (repeats or 1)
-        return TimingResult.timed(case, times_s, idle_rss_bytes=time.monotonic_ns())
+        moved_bytes = self.moved_per_token and self.moved_per_token * case.tokens
+        return TimingResult.timed(case, times_s, moved_bytes=moved_bytes, idle_rss_bytes=time.monotonic_ns())
 
 
 def collect_until_killed(line, step, atomic):

@@ -56,5 +56,5 @@ def test_the_systems_refusal_names_the_path(kvferry):
 def test_a_busy_machine_is_warned_of(ticks, warns, monkeypatch, capsys):
     readings = "cpu0 0 0 0 0 0 0 0 0\ncpu1 0 0 0 0 0 0 0 0", f"cpu0 {ticks}\ncpu1 10 0 0 0 0 0 0 0"
     seam.command.fake_cpu_ticks(monkeypatch, readings, cores={0})
-    runtime.warn_if_busy()
+    runtime.warn_if_busy(runtime.busy_share())
     assert ("other work takes 90% of the CPUs" in capsys.readouterr().err) == warns

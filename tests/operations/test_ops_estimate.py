@@ -6,9 +6,13 @@ import sys
 from pathlib import Path
 
 import pytest
+import seam.command
 from ops_support import CONFIG, TOKEN_BYTES, rows
 
+from kvferry.engine.cli.main import main
+
 VERSION_1 = Path(__file__).parent / "timings_v1"
+VERSION_2 = Path(__file__).parent / "timings_v2"
 
 
 @pytest.fixture
@@ -119,4 +123,75 @@ def test_a_table_of_version_1_still_opens(kvferry, estimate):
     another_runtime, failed = result["warnings"]
     assert "another runtime" in another_runtime
     assert "cases failed" in failed
+    assert estimate(64, "--link 1Mbit")["link_ms"] == pytest.approx(64 * 512 * 8 / 1000)
     assert "another runtime" in kvferry("collect tiny.json --out timings", status=2).err
+
+
+def test_a_table_of_version_2_still_opens(estimate):
+    """`collect` wrote these files on a busy machine. They too must never be made again."""
+    shutil.copytree(VERSION_2, "timings")
+    result = estimate(64)
+    assert result["transfer_ms"] == float(rows()[1]["median_ms"])
+    assert "the machine was busy for 2 of these 2 timings" in result["warnings"][-1]
+
+
+@pytest.mark.parametrize(
+    "link", ["1Gbit", "1 Gbit/s", "1gbps", "1Gb/s", "1GbE", "1G", "1000Mbit", "125MB/s", ".125GBps"]
+)
+def test_a_slow_link_decides_the_time_however_it_is_written(link, collect, capsys):
+    collect("--transport tcp")
+    assert main(["estimate", "timings", "--tokens", "1m", "--link", link, "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result["link_ms"] == pytest.approx((1 << 20) * TOKEN_BYTES / 125_000)
+    assert result["link_bytes_per_s"] == 125e6
+
+
+def test_the_time_follows_the_link_until_the_machines_are_slower(collect, estimate, timer):
+    timer.laws["transfer"] = lambda tokens: tokens / 4096
+    collect("--transport tcp")
+    slow, even, fast = (estimate("1m", f"--link {link}") for link in ("1Gbit", "8Gbit", "8Tbit"))
+    assert slow["link_ms"] < slow["transfer_ms"] < 1.01 * slow["link_ms"]
+    assert even["link_ms"] < even["transfer_ms"] < 1.1 * even["link_ms"]  # 16 chunks overlap
+    assert fast["transfer_ms"] == pytest.approx(estimate("1m")["transfer_ms"], rel=1e-3)
+    one_chunk = estimate(4096, "--link 8Gbit")
+    assert one_chunk["transfer_ms"] == pytest.approx(one_chunk["local_ms"] + one_chunk["link_ms"], rel=1e-3)
+
+
+def test_a_slow_link_moves_the_break_even_length(collect, estimate, kvferry):
+    collect("--transport tcp", recompute=lambda tokens: 0.001 + tokens / 80)
+    per_token_ms = 0.0015
+    link = f"--link {TOKEN_BYTES / per_token_ms:f}kB/s"
+    assert estimate(1000)["break_even_tokens"] == 800
+    assert estimate(1000, link)["break_even_tokens"] == pytest.approx(2 / (1 / 80 - 1 / 100 - per_token_ms), abs=2)
+    assert "recomputing is faster" in kvferry("estimate timings --tokens 1000 --link 1Mbit --plot chart.svg").out
+    assert "0.001 Gbit/s" in Path("chart.svg").read_text()
+    assert "give --link" in kvferry("estimate timings --tokens 1000").out
+
+
+def test_each_decode_ranks_copy_crosses_the_link(collect, estimate, timer):
+    timer.moved_per_token = 2 * TOKEN_BYTES
+    collect("--transport tcp --parallel tp=4")
+    assert estimate(1000, "--link 1MB/s")["link_ms"] == pytest.approx(2 * TOKEN_BYTES)
+
+
+def test_a_link_uses_the_times_of_a_network_transport_or_warns(collect, estimate):
+    collect()
+    assert "these times are from shm" in estimate(500, "--link 100Gbit")["warnings"][0]
+    collect("--transport tcp")
+    result = estimate(500, "--link 100Gbit")
+    assert (result["transport"], result["warnings"]) == ("tcp", [])
+
+
+@pytest.mark.parametrize("link", ["100", "0Gbit", "fast", "1e999Gbit", "100Gbit/h"])
+def test_a_speed_needs_its_unit(link, kvferry):
+    assert "such as 100Gbit" in kvferry(f"estimate timings --tokens 5 --link {link}", status=2).err
+
+
+def test_a_busy_machine_is_recorded_and_told_with_the_estimates_that_it_touches(kvferry, timer, estimate, monkeypatch):
+    seam.command.report_busy_cpus(monkeypatch, [0.1, 0.0, 0.9, 0.6])
+    assert kvferry("collect tiny.json --tokens 16,64 --transport shm,tcp --out timings").err.count("warning") == 1
+    assert [row["busy_share"] for row in rows()] == ["0.1", "0.0", "0.9", "0.6"]
+    assert estimate(32, "--transport shm")["warnings"] == []
+    run = kvferry("estimate timings --tokens 32 --transport tcp --json")
+    assert "busy for 2 of these 2 timings: other work took up to 90%" in run.json["warnings"][0]
+    assert run.json["warnings"][0] in run.err

@@ -139,7 +139,7 @@ def test_a_model_in_the_hubs_cache_goes_by_its_name(kvferry, timer):
         ("manifest.json", lambda data: b"\xff\x00\x80", "is not readable JSON"),
         ("manifest.json", lambda data: b"[]", "is not a manifest"),
         ("manifest.json", lambda data: b'{"name": "a web app"}', "is not a manifest"),
-        ("manifest.json", lambda data: data.replace(b'"version": 1', b'"version": 99'), "has version 99"),
+        ("manifest.json", lambda data: data.replace(b'"version": 2', b'"version": 99'), "has version 99"),
         ("manifest.json", lambda data: data.replace(b'"torch": "', b'"torch": "1'), "has been edited"),
         ("manifest.json", None, "is missing"),
         ("table.csv", lambda data: data.replace(b"2.16", b"1.16"), "has been edited"),

@@ -89,6 +89,11 @@ def report_idle_cpus(monkeypatch):
     monkeypatch.setattr(runtime, "busy_share", lambda: 0.0)
 
 
+def report_busy_cpus(monkeypatch, shares):
+    """Other work takes each of these shares of the CPUs in turn."""
+    monkeypatch.setattr(runtime, "busy_share", iter(shares).__next__)
+
+
 def fake_cpu_ticks(monkeypatch, readings, cores):
     """The command may use only `cores`, and gets each of `readings` in turn from /proc/stat."""
     readings = iter(readings)

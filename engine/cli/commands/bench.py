@@ -21,7 +21,7 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         epilog="example: kvferry bench config.json --tokens 8k --transport tcp --parallel tp=2/tp=1",
     )
     add = parser.add_argument
-    add("config", type=arguments.path, nargs="?", metavar="CONFIG", help=f"{flags.CONFIG_HELP} (default: Llama-3-8B)")
+    add("config", type=arguments.model, nargs="?", metavar="CONFIG", help=f"{flags.CONFIG_HELP} (default: Llama-3-8B)")
     add("--tokens", type=arguments.count, default=4096, metavar="N", help="the prompt's length (default: 4096)")
     add(
         "--transport", type=flags.transport, default="shm", metavar="NAME", help="shm, tcp, nixl or cuda (default: shm)"
@@ -37,15 +37,15 @@ def run(args: argparse.Namespace) -> int:
     from kvferry.engine.cli.processes import WorkerSet
 
     dtypes = args.dtype, args.kv_dtype
-    model = models.from_file(args.config, *dtypes) if args.config else models.default(*dtypes)
+    model = models.find(args.config, *dtypes) if args.config else models.default(*dtypes)
     case = flags.transfer_case(args, model.name, args.tokens, args.transport, args.parallel)
     models.check([model], [case])
-    runtime.warn_if_busy()
+    runtime.warn_if_busy(busy_share := runtime.busy_share())
     with WorkerSet() as workers, progress(total=1, desc=str(case), bar_format="timing {desc}"):
         result = CaseTimer(workers).measure(case, model, args.repeats)
     if result.error is not None:
         raise CommandError(f"{case}: {result.error}")
-    row = result.row()
+    row = result.row() | {"busy_share": round(busy_share, 2)}
     row["gb_per_s"] = round(row["moved_bytes"] / row["median_ms"] / 1e6, 3)
     row["memcpy_gb_per_s"] = round(row["moved_bytes"] / row["memcpy_median_ms"] / 1e6, 3)
     row["memcpy_ratio"] = round(row["memcpy_median_ms"] / row["median_ms"], 4)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -28,7 +29,7 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         epilog="example: kvferry collect config.json --tokens 256,1k,4k --transport shm,tcp --out timings",
     )
     add = parser.add_argument
-    add("configs", type=arguments.path, nargs="*", metavar="CONFIG", help=flags.CONFIG_HELP)
+    add("configs", type=arguments.model, nargs="*", metavar="CONFIG", help=flags.CONFIG_HELP)
     add("--out", type=arguments.path, required=True, metavar="DIR", help="the folder of the table and its manifest")
     lengths, transports = arguments.listed(arguments.count), arguments.listed(flags.transport)
     add("--tokens", type=lengths, action="extend", metavar="N,N", help="prompt lengths (default: 256,1024,4096)")
@@ -71,12 +72,14 @@ def run(args: argparse.Namespace) -> int:
         if kept := len(cases) - len(missing):
             note(f"{kept} of these {len(cases)} cases are in the table already")
         table.save(folder)  # so that a folder that can't take it is refused before anything is timed
-        if missing:
-            runtime.warn_if_busy()
+        warned = False
         with progress(missing, unit="case") as bar:
             for case in bar:
                 bar.set_description_str(str(case))
-                table.results[case] = result = timer.measure(case, by_name[case.model], args.repeats)
+                busy_share = runtime.busy_share()
+                warned = warned or runtime.warn_if_busy(busy_share)
+                result = timer.measure(case, by_name[case.model], args.repeats)
+                table.results[case] = replace(result, busy_share=None if result.error else round(busy_share, 2))
                 if result.error is not None:
                     note(f"failed: {case}: {result.error}")
                 table.save(folder)

@@ -25,7 +25,7 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         "small transfer between two processes. On a GPU, also compare the Triton kernels with the reference. The "
         "status is 1 if a check failed; an optional part that is absent is only skipped. With --peer, check a live "
         "engine instead, without touching its cache.",
-        epilog="example: KVFERRY_SECRET=... kvferry doctor --peer tcp://prefill-0:5600 --peer tcp://decode-0:5600",
+        epilog="example: kvferry doctor --peer tcp://prefill-0:5600 --peer tcp://decode-0:5600",
     )
     add = parser.add_argument
     add(

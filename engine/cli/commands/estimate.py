@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from kvferry.engine.cli.measure.table import TimingTable
 
 _CHART = "estimate.png"
+_NETWORKS = "tcp", "nixl"
 
 
 def add_parser(subparsers: arguments.Subparsers) -> None:
@@ -24,11 +25,17 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         help="estimate a transfer's time from a collected table",
         description="Estimate the transfer time at one length for each set-up in a table of `kvferry collect`. Where "
         "the table has recompute times, also estimate those, and the length from which the transfer is faster.",
-        epilog="example: kvferry estimate timings --tokens 3000 --transport shm --plot chart.png",
+        epilog="example: kvferry estimate timings --tokens 3000 --link 100Gbit --plot chart.png",
     )
     add = parser.add_argument
     add("folder", type=arguments.path, metavar="DIR", help="the --out folder of `kvferry collect`")
     add("--tokens", type=arguments.count, required=True, metavar="N", help="the prompt's length")
+    add(
+        "--link",
+        type=arguments.link_speed,
+        metavar="SPEED",
+        help="the network between the two sides, such as 100Gbit or 12.5GB/s (default: both on one machine)",
+    )
     add("--model", metavar="NAME", help="only this model")
     add("--transport", type=flags.transport, metavar="NAME", help="only this transport")
     add("--parallel", type=flags.sides, metavar="SETUP", help="only this parallel set-up, such as tp=2 or tp=4/tp=2")
@@ -52,22 +59,29 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f"{folder} is a file: give the --out folder of `kvferry collect`")
     if (table := TimingTable.load(folder)) is None:
         raise UsageError(f"{folder} holds no table: make one with `kvferry collect CONFIG --out {folder}`")
-    chosen, warnings = _choose(table, args), list(_warnings(table))
+    chosen = _choose(table, args)
+    if args.link is not None:
+        chosen = _over_link(chosen, args.link)
+    warnings = list(_warnings(table, chosen, linked=args.link is not None))
     estimates = [forecast.at(args.tokens) for forecast in chosen]
     for warning in warnings:
         note(f"warning: {warning}")
     if args.plot is not None:
         from kvferry.engine.cli.estimate.plot import draw
 
-        draw(chosen, args.tokens, args.plot)
+        draw(chosen, args.tokens, args.plot, args.link)
         note(f"drew {args.plot}")
     if not args.json:
-        print("\n\n".join("\n".join(_text(*pair, args.tokens)) for pair in zip(chosen, estimates, strict=True)))
+        print(
+            "\n\n".join("\n".join(_text(*pair, args.tokens, args.link)) for pair in zip(chosen, estimates, strict=True))
+        )
         return 0
     if len(estimates) > 1:
         note(f"{len(estimates)} set-ups match: see `estimates`, or choose with --model, --transport or --parallel")
     only = estimates[0] if len(estimates) == 1 else {}
-    print_json({"tokens": args.tokens, **only, "estimates": estimates, "warnings": warnings})
+    print_json(
+        {"tokens": args.tokens, "link_bytes_per_s": args.link, **only, "estimates": estimates, "warnings": warnings}
+    )
     return 0
 
 
@@ -91,7 +105,14 @@ def _choose(table: TimingTable, args: argparse.Namespace) -> list[Forecast]:
     return chosen
 
 
-def _warnings(table: TimingTable) -> Iterator[str]:
+def _over_link(chosen: list[Forecast], link: float) -> list[Forecast]:
+    """A model's times within one machine stand in only if it has none over a network's transport."""
+    networked = {each.series.model for each in chosen if each.series.transport in _NETWORKS}
+    usable = [each for each in chosen if each.series.transport in _NETWORKS or each.series.model not in networked]
+    return [each.over(link) for each in usable]
+
+
+def _warnings(table: TimingTable, chosen: list[Forecast], *, linked: bool) -> Iterator[str]:
     from kvferry.engine.cli.measure import runtime
 
     if changes := runtime.differences(table.runtime, runtime.describe(gpus="gpus" in table.runtime)):
@@ -100,18 +121,35 @@ def _warnings(table: TimingTable) -> Iterator[str]:
     for count, what in (failed, "failed"), (len(table.cases) - len(table.results), "did not run"):
         if count:
             yield f"{count} of the table's {len(table.cases)} cases {what}; run `kvferry collect` again to finish it"
+    shares = {result.case: result.busy_share or 0 for forecast in chosen for result in forecast.results}
+    if busy := [share for share in shares.values() if share > runtime.BUSY_SHARE]:
+        yield (
+            f"the machine was busy for {len(busy)} of these {len(shares)} timings: other work took up to "
+            f"{max(busy):.0%} of the CPUs, so they may be long and uneven; collect anew when it is idle"
+        )
+    if linked and (local := {str(each.series.transport) for each in chosen} - {*_NETWORKS}):
+        yield (
+            f"these times are from {' and '.join(sorted(local))}, which copies less than a network does, so a fast "
+            "link may take longer; collect with --transport tcp or nixl"
+        )
 
 
-def _text(forecast: Forecast, estimate: dict[str, Any], tokens: int) -> Iterator[str]:
+def _text(forecast: Forecast, estimate: dict[str, Any], tokens: int, link: float | None) -> Iterator[str]:
     from kvferry.engine.cli.estimate.curve import LONGEST_TOKENS
 
     size = format_bytes(estimate["cache_bytes"])
     yield f"{forecast.series.model}, {tokens:,} tokens ({size}), {forecast.series.setup}"
-    for name, curve in ("transfer", forecast.transfer), ("recompute", forecast.recompute):
+    times = [("transfer" if link is None else "machines", forecast.transfer), ("recompute", forecast.recompute)]
+    if link is None:
+        yield "  link        none: both sides were on one machine. For a network, give --link"
+    else:
+        yield f"  transfer    {estimate['transfer_ms']:,.2f} ms, in which the link's time and the machines' overlap"
+        yield f"  link        {estimate['link_ms']:,.2f} ms at {link * 8 / 1e9:,g} Gbit/s"
+    for name, curve in times:
         if curve is not None:
             span = " to ".join(f"{length:,}" for length in sorted({curve.lengths[0], curve.lengths[-1]}))
             basis = "interpolated" if curve.covers(tokens) else f"extrapolated from {span} tokens"
-            yield f"  {name:<11} {curve(tokens):,.2f} ms ({'measured' if tokens in curve.lengths else basis})"
+            yield f"  {name:<11} {curve.local_ms(tokens):,.2f} ms ({'measured' if tokens in curve.lengths else basis})"
     if forecast.recompute is not None:
         even = estimate["break_even_tokens"]
         if even is None:

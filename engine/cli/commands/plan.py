@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from kvferry.engine.cli import arguments
 from kvferry.engine.cli.arguments import Parallel
 from kvferry.engine.cli.errors import UsageError
+from kvferry.engine.cli.measure import flags
 from kvferry.engine.cli.output import format_bytes, format_table, print_json
 
 if TYPE_CHECKING:
@@ -19,16 +20,18 @@ if TYPE_CHECKING:
     from kvferry.engine.cli.measure.models import TimedModel
     from kvferry.engine.layout.plan import Lane
 
+_MAX_STEPS = 1 << 23  # some ten seconds
+
 
 def add_parser(subparsers: arguments.Subparsers) -> None:
     parser = subparsers.add_parser(
         "plan",
         help="size a model's cache and show who sends what",
         description="Print the size of one request's cache, and what each prefill rank sends to each decode rank.",
-        epilog="example: kvferry plan config.json --tokens 32k --prefill tp=4 --decode tp=2,pp=2",
+        epilog="example: kvferry plan Qwen/Qwen3-0.6B --tokens 32k --prefill tp=4 --decode tp=2,pp=2",
     )
     add = parser.add_argument
-    add("config", type=arguments.path, metavar="CONFIG", help="a model's config.json or its folder, or a saved spec")
+    add("config", type=arguments.model, metavar="CONFIG", help=flags.CONFIG_HELP)
     add("--tokens", type=arguments.count, default=4096, metavar="N", help="the prompt's length (default: 4096)")
     for side in "prefill", "decode":
         add(f"--{side}", type=arguments.parallel, default=Parallel(), metavar="tp=N,pp=N", help=f"the {side} ranks")
@@ -40,12 +43,13 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from kvferry.engine.cli.measure.models import from_file
+    from kvferry.engine.cli.measure.models import find
 
-    model = from_file(args.config, args.dtype, args.kv_dtype)
+    model = find(args.config, args.dtype, args.kv_dtype)
     name = str(model.config.get("model_type") or model.name)
     spec, layers = _with_drafts(model, args) if args.draft_layers else (model.spec, model.layers)
     senders, receivers = (_shards(side, model.layers, layers) for side in (args.prefill, args.decode))
+    _require_quick(spec, senders, receivers)
     report = _report(spec, args.tokens, senders, receivers)
     report = {"model": name, "layers": layers, "prefill": args.prefill._asdict(), **report}
     report["decode"] = args.decode._asdict()
@@ -58,16 +62,22 @@ def run(args: argparse.Namespace) -> int:
 
 def _with_drafts(model: TimedModel, args: argparse.Namespace) -> tuple[CacheSpec, int]:
     """The spec and the number of layers, both with the draft layers."""
-    from kvferry.engine import CacheSpec
-    from kvferry.engine.layout.hf.reader import read_layout
+    from kvferry.engine.cli.measure.models import from_config
 
     if not model.config:
         raise UsageError("--draft-layers applies to a model's config: a saved spec already lists all its buffers")
-    try:
-        layout = read_layout(model.config, args.dtype, args.kv_dtype, draft_layers=True)
-        return CacheSpec(model.name, layout.buffers, layout.groups), layout.layers
-    except ValueError as error:
-        raise UsageError(f"{model.name}: {error}") from None
+    whole = from_config(model.name, model.config, args.dtype, args.kv_dtype, draft_layers=True)
+    return whole.spec, whole.layers
+
+
+def _require_quick(spec: CacheSpec, senders: Sequence[Shard], receivers: Sequence[Shard]) -> None:
+    """Each decode rank asks every prefill rank about each buffer, and about each head that it wants."""
+    wanted = sum(b.heads * receivers[0].tp_size if b.replicated else b.heads for b in spec.buffers)
+    if len(senders) * (len(receivers) * len(spec.buffers) + wanted // 8) > _MAX_STEPS:
+        raise UsageError(
+            f"{len(spec.buffers):,} buffers from {len(senders):,} ranks to {len(receivers):,} are too many to plan. "
+            "Give the ranks of one instance, without its data-parallel copies."
+        )
 
 
 def _shards(side: Parallel, own_layers: int, layers: int) -> list[Shard]:

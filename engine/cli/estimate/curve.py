@@ -6,6 +6,8 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
 
+from kvferry.engine.protocol.limits import CHUNK_BYTES
+
 LONGEST_TOKENS = 1 << 20
 """How far the break-even length is looked for."""
 
@@ -21,7 +23,7 @@ class Curve:
     def __init__(self, medians_ms: Mapping[int, float], work: Callable[[int], float], *, convex: bool) -> None:
         self.lengths = sorted(medians_ms)
         self._points = [(work(tokens), medians_ms[tokens]) for tokens in self.lengths]
-        self._work = work
+        self.work = work
         self._convex = convex
 
     @classmethod
@@ -36,7 +38,10 @@ class Curve:
         return self.lengths[0] <= tokens <= self.lengths[-1]
 
     def __call__(self, tokens: int) -> float:
-        x, points = self._work(tokens), self._points
+        return self.local_ms(tokens)
+
+    def local_ms(self, tokens: int) -> float:
+        x, points = self.work(tokens), self._points
         if self.covers(tokens):
             after = bisect_left(self.lengths, tokens)
             return (
@@ -57,6 +62,22 @@ class Curve:
         if self._convex and (power := math.log(y1 / y0) / math.log(x1 / x0)) > 1:
             return float(y0 * (x / x0) ** power)
         return y0 + (y1 - y0) * (x - x0) / (x1 - x0)
+
+
+class LinkCurve(Curve):
+    """A transfer's curve, with a link between the two sides."""
+
+    def __init__(self, local: Curve, moved_bytes: Callable[[int], float], bytes_per_s: float) -> None:
+        super().__init__({tokens: local(tokens) for tokens in local.lengths}, local.work, convex=False)
+        self._moved_bytes, self._bytes_per_s = moved_bytes, bytes_per_s
+
+    def link_ms(self, tokens: int) -> float:
+        return 1000 * self._moved_bytes(tokens) / self._bytes_per_s
+
+    def __call__(self, tokens: int) -> float:
+        """The link and the machines work on different chunks at once, so the faster adds only one chunk's time."""
+        faster_ms, slower_ms = sorted((self.local_ms(tokens), self.link_ms(tokens)))
+        return slower_ms + faster_ms / max(1.0, self._moved_bytes(tokens) / CHUNK_BYTES)
 
 
 def break_even(transfer: Curve, recompute: Curve) -> int | None:

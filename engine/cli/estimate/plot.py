@@ -12,7 +12,7 @@ from kvferry.engine.cli.estimate.forecast import Forecast
 _STEPS = 200
 
 
-def draw(forecasts: Sequence[Forecast], tokens: int, path: Path) -> None:
+def draw(forecasts: Sequence[Forecast], tokens: int, path: Path, link_bytes_per_s: float | None) -> None:
     """Dots are measured, solid lines interpolated and dotted lines extrapolated."""
     try:
         from matplotlib.figure import Figure
@@ -41,7 +41,10 @@ def draw(forecasts: Sequence[Forecast], tokens: int, path: Path) -> None:
             axes.annotate(f"even at {even:,}", (even, forecast.transfer(even)), (6, -12), textcoords="offset points")
     axes.axvline(tokens, color="grey", linewidth=1, label=f"{tokens:,} tokens")
     axes.set_xscale("log", base=2)
-    axes.set(xlabel="prompt tokens", ylabel="median ms", yscale="log", title="Measured (dots) and estimated times")
+    title = "Measured (dots) and estimated times"
+    if link_bytes_per_s is not None:
+        title = f"Estimated times over {link_bytes_per_s * 8 / 1e9:,g} Gbit/s, from the lengths measured (dots)"
+    axes.set(xlabel="prompt tokens", ylabel="median ms", yscale="log", title=title)
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.grid(alpha=0.3)
     axes.legend()

@@ -68,6 +68,8 @@ class TimingResult:
     idle_rss_bytes: int | None = None
     """The memory that the workers still held, on average, once they had freed the case's buffers."""
     error: str | None = None
+    busy_share: float | None = None
+    """How much of the CPUs other work took just before the case. Tables of version 1 don't say."""
 
     @classmethod
     def timed(cls, case: TimingCase, times_s: Sequence[float], memcpy_s: Sequence[float] = (), **figures: Any) -> Self:

@@ -10,7 +10,7 @@ from kvferry.engine.cli.arguments import Parallel
 from kvferry.engine.cli.measure.case import TimingCase
 
 TRANSPORTS = "shm", "tcp", "nixl", "cuda"
-CONFIG_HELP = "a model's config.json or its folder, or a saved spec"
+CONFIG_HELP = "a model's config.json or its folder, a hub name, or a saved spec"
 PARALLEL_HELP = "the ranks of both sides (tp=2), or of each (tp=4/tp=2,pp=2); each rank is a process"
 
 

@@ -15,6 +15,7 @@ from kvferry.engine.cli.output import note
 LIBRARIES = "torch", "triton", "numba", "numpy", "pyzmq", "msgpack", "uvloop", "transformers"
 NIXL = "nixl", "nixl-cu12", "nixl-cu13"
 _ENVIRONMENT = "OMP_NUM_THREADS", "UCX_NET_DEVICES", "UCX_TLS"
+BUSY_SHARE = 0.5
 _SAMPLE_S = 0.1
 _PACKAGE = Path(__file__).parents[3]
 
@@ -48,10 +49,11 @@ def differences(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     ]
 
 
-def warn_if_busy() -> None:
+def warn_if_busy(share: float) -> bool:
     """Other work can make a transfer several times slower, and nothing in its figures would say why."""
-    if (share := busy_share()) > 0.5:
+    if share > BUSY_SHARE:
         note(f"warning: other work takes {share:.0%} of the CPUs, so these times may be long and uneven")
+    return share > BUSY_SHARE
 
 
 def busy_share() -> float:

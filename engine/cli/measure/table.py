@@ -16,7 +16,8 @@ from kvferry.engine.cli.measure.case import TimingCase, TimingResult
 from kvferry.engine.cli.measure.publish import dangling, publish
 
 FORMAT = "kvferry-timings"
-VERSION = 1
+VERSION = 2
+"""Version 1 lacks the column `busy_share`."""
 TABLE = "table.csv"
 MANIFEST = "manifest.json"
 
@@ -94,7 +95,7 @@ class TimingTable:
                 {result.case: result for result in results},
             )
         except (AttributeError, KeyError, TypeError, ValueError, csv.Error) as error:
-            raise _refusal(folder, f"does not hold a table of version {VERSION} ({error!r})") from None
+            raise _refusal(folder, f"does not hold a table of `kvferry collect` ({error!r})") from None
 
 
 def _manifest(path: Path) -> dict[str, Any]:
@@ -104,9 +105,9 @@ def _manifest(path: Path) -> dict[str, Any]:
         raise _refusal(path, f"is not readable JSON ({error})") from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise _refusal(path, "is not a manifest of `kvferry collect`")
-    if (version := manifest.get("version")) != VERSION:
+    if (version := manifest.get("version")) not in range(1, VERSION + 1):
         raise UsageError(
-            f"{path} has version {version!r}, and this kvferry reads version {VERSION}. "
+            f"{path} has version {version!r}, and this kvferry reads versions 1 to {VERSION}. "
             "Use the kvferry that wrote it, or collect into another folder."
         )
     if manifest.pop("sha256", None) != _manifest_hash(manifest):
@@ -121,7 +122,7 @@ def _manifest_hash(manifest: dict[str, Any]) -> str:
 
 def _result(row: dict[str, str]) -> TimingResult:
     values: dict[str, Any] = {
-        name: None if not row[name] else row[name] if name in _TEXT else json.loads(row[name].lower())
+        name: None if not row.get(name) else row[name] if name in _TEXT else json.loads(row[name].lower())
         for name in _COLUMNS
         if name != "status"
     }

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from kvferry.engine.layout.buffers import MAX_INDEX
 from kvferry.engine.layout.hf import schedules
 from kvferry.engine.layout.hf.fields import Fields, unknown
 from kvferry.engine.layout.hf.schedules import FULL, INDEXED, SLIDING, Schedule
 
+_MAX_DRAFTS = 64
 _COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
 
@@ -61,8 +61,4 @@ def step3p5(config: Fields) -> list[str]:
 
 
 def _count(config: Fields, *fields: str, default: int | None = None) -> int:
-    names = fields or _COUNTS
-    count = config.number(*names, default=default, least=0)
-    if count > MAX_INDEX:
-        raise config.complaint(next(filter(config.get, names)), f"at most {MAX_INDEX}")
-    return count
+    return config.number(*fields or _COUNTS, default=default, least=0, most=_MAX_DRAFTS)

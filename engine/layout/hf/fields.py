@@ -11,7 +11,12 @@ from typing import Any
 
 import torch
 
+from kvferry.engine.layout.checks import MAX_INT
+
 MAX_FILE_BYTES = 16 << 20
+MAX_LAYERS = 2048
+MAX_ENTRIES = 2 * MAX_LAYERS
+"""In an object or a list that is read. Some are walked for each layer."""
 
 DTYPES = {
     "bfloat16": torch.bfloat16,
@@ -58,6 +63,11 @@ class Fields:
     values: Mapping[str, Any]
     prefix: str = ""
 
+    def __post_init__(self) -> None:
+        if len(self.values) > MAX_ENTRIES:
+            what = f"the config's {self.prefix[:-1]}" if self.prefix else "a config"
+            raise ValueError(f"{what} must have at most {MAX_ENTRIES:,} fields, not {len(self.values):,}")
+
     @classmethod
     def load(cls, config: object) -> Fields:
         if isinstance(config, str | os.PathLike):
@@ -71,7 +81,7 @@ class Fields:
     def get(self, *names: str) -> Any:
         return self._find(names)[1]
 
-    def number(self, *names: str, default: int | None = None, least: int = 1) -> int:
+    def number(self, *names: str, default: int | None = None, least: int = 1, most: int = MAX_INT) -> int:
         name, value = self._find(names)
         if value is None and default is not None:
             return default
@@ -79,6 +89,8 @@ class Fields:
             value = int(value)
         if type(value) is not int or value < least:
             raise self.complaint(name, f"a whole number of at least {least}")
+        if value > most:
+            raise self.complaint(name, f"at most {most:,}")
         return value
 
     def flag(self, name: str) -> bool:
@@ -91,6 +103,8 @@ class Fields:
         name, value = self._find(names)
         if not isinstance(value, list | tuple | str) or not all(isinstance(item, int | float | str) for item in value):
             raise self.complaint(name, "a list of numbers or names")
+        if len(value) > MAX_ENTRIES:
+            raise self.complaint(name, f"at most {MAX_ENTRIES:,} entries long")
         return list(value)
 
     def dtype(self, *names: str) -> torch.dtype | None:

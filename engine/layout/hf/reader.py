@@ -9,7 +9,7 @@ import torch
 from kvferry.engine.layout.buffers import Buffer, Group
 from kvferry.engine.layout.hf import schedules
 from kvferry.engine.layout.hf.families import FAMILIES, TELLTALES
-from kvferry.engine.layout.hf.fields import DTYPES, Fields, as_dtype, spelling, unknown
+from kvferry.engine.layout.hf.fields import DTYPES, MAX_ENTRIES, Fields, as_dtype, spelling, unknown
 from kvferry.engine.layout.hf.layers import FP8, Precision
 from kvferry.engine.layout.hf.names import language_model
 
@@ -36,6 +36,8 @@ def read_layout(config: object, dtype: object = None, kv_dtype: object = None, *
     kinds = family.revise(text, schedules.listed(text) if is_listed else family.schedule(text))
     if draft_layers:
         kinds += family.drafts(text.with_defaults(outer.section("mtp_config").values))
+    if len(kinds) > MAX_ENTRIES:
+        raise ValueError(f"a model has at most {MAX_ENTRIES:,} layers with its drafts, not {len(kinds):,}")
     for field in family.needs:
         text.number(field)
     precision = _precision(text, outer, dtype, kv_dtype)

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from kvferry.engine.layout.buffers import MAX_INDEX
-from kvferry.engine.layout.hf.fields import Fields, unknown
+from kvferry.engine.layout.hf.fields import MAX_LAYERS, Fields, unknown
 
 FULL = "full_attention"
 SLIDING = "sliding_attention"
@@ -31,10 +30,7 @@ Schedule = Callable[[Fields], list[str]]
 
 
 def count(config: Fields) -> int:
-    layers = config.number("num_hidden_layers", "n_layer")
-    if layers > MAX_INDEX:
-        raise config.complaint("num_hidden_layers", f"at most {MAX_INDEX}")
-    return layers
+    return config.number("num_hidden_layers", "n_layer", most=MAX_LAYERS)
 
 
 def per_layer(config: Fields, name: str, layers: int | None = None) -> list[Any]:
@@ -139,7 +135,7 @@ def dots1(config: Fields) -> list[str]:
 
 def longcat(config: Fields) -> list[str]:
     """Each of `num_layers` has two attention blocks, which count as a layer each."""
-    return [FULL, FULL] * count(config.with_values({"num_hidden_layers": config.number("num_layers")}))
+    return [FULL, FULL] * config.number("num_layers", most=MAX_LAYERS // 2)
 
 
 def inkling(config: Fields) -> list[str]:
