@@ -193,6 +193,14 @@ def test_a_mistake_is_explained(run, trace, options, cause):
     assert cause in err
 
 
+@pytest.mark.parametrize(("typed", "percent"), [("1", 100), ("0.5", 50), ("1%", 1), ("100%", 100), ("0.01", 1)])
+def test_the_fault_rate_that_was_taken_is_said(run, typed, percent):
+    status, out, err = run(CLEAN, *SMALL, "--limit", 1, "--fault-rate", typed)
+    assert (status, f"at a rate of {percent}% of chunks" in out) == (0, True)
+    warning = f"--fault-rate {typed} means {percent}% of chunks; for {typed}%, write --fault-rate {typed}%\n"
+    assert err == (warning if typed in ("1", "0.5") else "")
+
+
 def test_the_summary_and_a_progress_bar_on_a_terminal(run, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     status, out, err = run(CLEAN, *SMALL, "--fault-rate", "10%")

@@ -5,35 +5,45 @@ from __future__ import annotations
 import argparse
 import logging
 import math
+from typing import NamedTuple
 
 from kvferry.engine.cli import arguments
 from kvferry.engine.cli.errors import UsageError
 from kvferry.engine.cli.output import note, print_json
+from kvferry.engine.cli.replay.trace import MAX_BLOCK_TOKENS
 
 SILENT_FAULTS = "skip,truncate,duplicate,skip_and_duplicate,misroute,flip_bit,stale"
 MAX_RANKS = 16  # they all run in this process
-MAX_BLOCK_TOKENS = 1 << 20
+_DOUBTFUL_RATE = 0.1  # from here on, a bare number may well be meant as a percentage
+
+
+class FaultRate(NamedTuple):
+    share: float
+    typed: str
 
 
 def add_parser(subparsers: arguments.Subparsers) -> None:
     parser = subparsers.add_parser(
         "replay",
         help="replay a trace through engines and a prefix cache, with faults",
-        description="Replay a Mooncake-format trace, in file order and as fast as it goes, through prefill and decode "
+        description="Replay a trace or a log of requests, in order and as fast as it goes, through prefill and decode "
         "engines and a prefix cache. The KV is small and follows from the trace's ids, so every admitted and reused "
         "block is compared with what it should hold. The status is 1 if any differs.",
         epilog="example: kvferry replay conversation_trace.jsonl --limit 1000 --fault-rate 1%",
     )
     add, count = parser.add_argument, arguments.count
     add(
-        "trace",
+        "traces",
         type=arguments.path,
+        nargs="+",
         metavar="TRACE",
-        help="JSON lines with input_length and hash_ids, gzipped or not; - for stdin",
+        help="a Mooncake trace, a kv-cache-tester trace or a log of OpenAI-style requests, gzipped or not; "
+        "a folder of them; or - for stdin",
     )
+    add("--tokenizer", type=arguments.model, metavar="MODEL", help="for a log of requests: a hub name or a folder")
     add("--limit", type=count, metavar="N", help="replay only the first N requests")
     add(
-        "--fault-rate", type=rate, default=0.0, metavar="P", help="the share of chunks hit, as 0.01 or 1%% (default: 0)"
+        "--fault-rate", type=rate, default="0", metavar="P", help="the share of chunks hit, as 1%% or 0.01 (default: 0)"
     )
     add(
         "--faults",
@@ -46,7 +56,12 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
     add("--ranks", "--tp", type=ranks, default=2, metavar="N", help="tensor-parallel ranks of each side (default: 2)")
     add("--prefill-ranks", type=ranks, metavar="N", help="those of the prefill side, if they differ")
     add("--pool-tokens", type=count, metavar="N", help="the decode pool's size (default: enough never to evict)")
-    add("--block-tokens", type=count, default=512, metavar="N", help="the tokens of one id and block (default: 512)")
+    add(
+        "--block-tokens",
+        type=count,
+        metavar="N",
+        help="the tokens of one id and block (default: 512, a trace's own, or 16 for a log)",
+    )
     add("--chunk-tokens", type=count, default=4096, metavar="N", help="a head's tokens in one chunk (default: 4096)")
     add("--max-repairs", type=int, default=2, metavar="N", help="repairs before decode recomputes (default: 2)")
     add("--transport", choices=["shm", "tcp"], default="shm", help="how the bytes travel (default: shm)")
@@ -54,14 +69,14 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
     parser.set_defaults(run=run)
 
 
-def rate(text: str) -> float:
+def rate(text: str) -> FaultRate:
     try:
         value = float(text.strip().removesuffix("%")) / (100 if text.strip().endswith("%") else 1)
     except ValueError:
         value = math.nan
     if not 0 <= value <= 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a share from 0 to 1, such as 0.01 or 1%")
-    return value
+    return FaultRate(value, text.strip())
 
 
 def ranks(text: str) -> int:
@@ -71,21 +86,24 @@ def ranks(text: str) -> int:
 
 
 def run(args: argparse.Namespace) -> int:
-    from kvferry.engine.cli.replay.trace import read_trace
+    from kvferry.engine.cli.replay.formats import read_trace
     from kvferry.transport.faults import KINDS
 
     if unknown := [kind for kind in args.faults if kind not in KINDS]:
         raise UsageError(f"--faults takes {', '.join(KINDS)}, not {unknown[0]!r}")
     if args.max_repairs < 0:
         raise UsageError(f"--max-repairs can't be {args.max_repairs}")
-    if args.block_tokens > MAX_BLOCK_TOKENS:
+    if (args.block_tokens or 0) > MAX_BLOCK_TOKENS:
         raise UsageError(f"--block-tokens is at most {MAX_BLOCK_TOKENS:,}, not {args.block_tokens:,}")
-    trace = read_trace(str(args.trace), args.block_tokens, args.limit)
-    blocks = trace.blocks_without_eviction if args.pool_tokens is None else args.pool_tokens // args.block_tokens
+    trace = read_trace(args.traces, args.block_tokens, args.tokenizer, args.limit)
+    blocks = trace.blocks_without_eviction if args.pool_tokens is None else args.pool_tokens // trace.block_tokens
     if blocks < trace.longest_blocks:
         raise UsageError(
-            f"--pool-tokens must be at least {trace.longest_blocks * args.block_tokens:,}, for the longest prompt"
+            f"--pool-tokens must be at least {trace.longest_blocks * trace.block_tokens:,}, for the longest prompt"
         )
+    share, typed = args.fault_rate
+    if share >= _DOUBTFUL_RATE and not typed.endswith("%"):
+        note(f"--fault-rate {typed} means {100 * share:g}% of chunks; for {typed}%, write --fault-rate {typed}%")
 
     import uvloop
 
@@ -101,10 +119,10 @@ def run(args: argparse.Namespace) -> int:
         chunk_tokens=args.chunk_tokens,
         transport=args.transport,
         max_repairs=args.max_repairs,
-        chances=dict.fromkeys(args.faults, args.fault_rate / len(args.faults)),
+        chances=dict.fromkeys(args.faults, share / len(args.faults)),
         seed=args.seed,
     )
-    result = uvloop.run(replay(trace, settings))
+    result = uvloop.run(replay(trace, settings)) | {"fault_rate": share}
     if args.json:
         print_json(result)
     else:

@@ -32,6 +32,7 @@ class ReplayCounts:
         totals = {name: value for name, value in vars(self).items() if isinstance(value, int)}
         percentiles = np.percentile(self.latencies_s, [50, 90, 99, 100]) * 1e3
         return totals | {
+            "block_tokens": trace.block_tokens,
             "hit_rate": self.reused_tokens / self.prompt_tokens,
             "trace_reusable_tokens": trace.reusable_tokens,
             "trace_hit_rate": trace.reusable_tokens / self.prompt_tokens,
@@ -54,7 +55,7 @@ def describe(result: dict[str, Any]) -> str:
         "hit rate": "{hit_rate:.2%}: {reused_tokens:,} of {prompt_tokens:,} tokens, in a pool of {pool_tokens:,}",
         "trace's own": "{trace_hit_rate:.2%} of tokens can be reused; {trace_repeated_id_rate:.2%} of ids are repeats",
         "latency": ", ".join(f"{name} {value:,.1f} ms" for name, value in result["latency_ms"].items()),
-        "faults": listed(result["faults"]),
+        "faults": listed(result["faults"]) + f", at a rate of {100 * result['fault_rate']:g}% of chunks",
         "repairs": "{repairs:,}",
         "refused": listed(result["refusals"]) + ", so {recomputed_tokens:,} tokens were recomputed",
         "with the gate": "{wrong_blocks_admitted:,} wrong blocks admitted and {wrong_blocks_reused:,} reused, "
