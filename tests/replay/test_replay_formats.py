@@ -129,6 +129,7 @@ def test_chats_are_cut_into_blocks_as_their_template_renders_them(replay, tokeni
         ([{"prompt": []}], "", "has no tokens"),
         ([{"prompt": 5}], "", "must be text, token ids"),
         ([{"model_type": "llama"}], "", "not a trace"),
+        (json.dumps([{"prompt": [1]}], indent=1), "", "convert it with `jq"),
         ([conversation()], "--block-tokens 16", "leave out --block-tokens"),
         ([conversation() | {"block_size": 10**12}], "", "`block_size` must be"),
         ([conversation() | {"block_size": 4}], "", "requests[0]: 19 tokens need 5 `hash_ids`"),
@@ -137,7 +138,7 @@ def test_chats_are_cut_into_blocks_as_their_template_renders_them(replay, tokeni
         ([conversation(), {"input_length": 1, "hash_ids": [1]}], "", "line 2: its blocks have 512 tokens"),
         ([{"input_length": 1 << 30, "hash_ids": [0] * 1024}], "--block-tokens 1m", "at most 16,777,216 tokens"),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
+    ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
 )
 def test_a_mistake_is_explained(replay, lines, options, cause):
     assert cause in replay(lines, options=options, status=2)

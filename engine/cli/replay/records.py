@@ -22,6 +22,7 @@ _MAX_BLANK_LINES = 10_000
 _HEAD_CHARS = 1 << 16
 
 _CONVERSATION = re.compile(r'"requests"\s*:\s*\[')
+_ARRAY = re.compile(r"\[\s*({|$)")
 _GZIP_MAGIC = b"\x1f\x8b"
 _SUFFIXES = ".json", ".jsonl", ".json.gz", ".jsonl.gz"
 _ONE_A_LINE = "a trace has one object a line"
@@ -63,6 +64,8 @@ def _texts(file: TextIO, name: str) -> Iterator[tuple[int | None, str]]:
     last = 0
     for number, line in enumerate(iter(lambda: file.readline(_HEAD_CHARS), ""), start=1):
         place, start = f"{name}, line {number}", line.lstrip("\ufeff").strip()  # joined files have a mark each
+        if not last and _ARRAY.match(start):
+            raise UsageError(f"{name} is one JSON array, and {_ONE_A_LINE}: convert it with `jq -c '.[]'`")
         if start == "{" and not last:
             yield None, _rest(file, line + file.read(_HEAD_CHARS), name, whole_file=True)
         elif start or len(line) == _HEAD_CHARS:
