@@ -107,6 +107,34 @@ def test_damage_is_counted_for_each_later_reader_until_its_block_is_evicted(coun
         assert (result["damaged_blocks_without_gate"], result["poisoned_requests_without_gate"]) == (damaged, poisoned)
 
 
+@pytest.mark.parametrize("options", [("--ranks", 1), ("--transport", "tcp", "--prefill-ranks", 1)])
+def test_instances_that_share_reach_the_traces_own_hit_rate(counts, options):
+    result = counts(CLEAN, "--instances", 3, *options)
+    alone = sum(reusable_tokens(ROWS[first::3]) for first in range(3))
+    assert result["reused_tokens"] == reusable_tokens(ROWS) > result["reused_tokens_alone"] == alone
+    assert result["fetched_tokens"] == reusable_tokens(ROWS) - alone
+    assert result["hit_rate_alone"] == alone / sum(row["input_length"] for row in ROWS)
+
+
+def test_faults_among_instances_get_no_wrong_block_in_but_would_without_the_gate(counts, monkeypatch):
+    same = text_of([{"input_length": 20 * BLOCK + 1, "hash_ids": list(range(21))}] * 4)
+    options = "--instances", 4, "--faults", "flip_bit,skip", "--fault-rate", "20%", "--ranks", 1, "--max-repairs", 0
+    results = [counts(trace, *options) for trace in (CLEAN, CLEAN, same)]
+    assert results[0] == results[1]
+    assert all(each["fetched_tokens"] and each["faults_injected"] for each in results)
+    assert all(each["wrong_blocks_admitted"] == each["wrong_blocks_reused"] == 0 for each in results)
+    seam.bugs.commit_without_verdict(monkeypatch)
+    assert counts(same, *options, status=1)["wrong_blocks_admitted"] > 20  # more than prefill sent
+
+
+def test_the_hit_rate_alone_is_that_of_each_instances_own_replay_when_pools_evict(counts, run):
+    options = "--ranks", 1, "--pool-tokens", BLOCK * max(len(row["hash_ids"]) for row in ROWS)
+    alone = sum(counts(text_of(ROWS[first::2]), *options)["reused_tokens"] for first in range(2))
+    assert 0 < alone < sum(reusable_tokens(ROWS[first::2]) for first in range(2))
+    status, out, _ = run(CLEAN, *SMALL, "--instances", 2, *options)
+    assert (status, f"{alone:,} tokens, if the same instances shared nothing" in out) == (0, True)
+
+
 def test_a_seed_decides_the_faults(counts):
     results = [counts(CLEAN, "--limit", 15, "--fault-rate", 0.2, "--seed", seed) for seed in (1, 1, 2)]
     assert results[0] == results[1] != results[2]
@@ -182,6 +210,7 @@ def test_a_bad_line_is_named_by_its_number(run, line, cause):
         (CLEAN, ("--fault-rate", 5), "not a share from 0 to 1"),
         (CLEAN, ("--faults", "gremlins"), "not 'gremlins'"),
         (CLEAN, ("--ranks", 17), "at most 16 ranks"),
+        (CLEAN, ("--instances", 33), "--instances times --ranks is at most 64"),
         (CLEAN, ("--max-repairs", -1), "can't be -1"),
         (CLEAN, ("--block-tokens", "1000000m"), "--block-tokens is at most 1,048,576"),
     ],

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import logging
 import math
+import resource
 from typing import NamedTuple
 
 from kvferry.engine.cli import arguments
@@ -14,6 +15,7 @@ from kvferry.engine.cli.replay.trace import MAX_BLOCK_TOKENS
 
 SILENT_FAULTS = "skip,truncate,duplicate,skip_and_duplicate,misroute,flip_bit,stale"
 MAX_RANKS = 16  # they all run in this process
+MAX_DECODE_RANKS = 64
 _DOUBTFUL_RATE = 0.1  # from here on, a bare number may well be meant as a percentage
 
 
@@ -29,7 +31,7 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         description="Replay a trace or a log of requests, in order and as fast as it goes, through prefill and decode "
         "engines and a prefix cache. The KV is small and follows from the trace's ids, so every admitted and reused "
         "block is compared with what it should hold. The status is 1 if any differs.",
-        epilog="example: kvferry replay conversation_trace.jsonl --limit 1000 --fault-rate 1%",
+        epilog="example: kvferry replay conversation_trace.jsonl --limit 1000 --instances 4 --fault-rate 1%",
     )
     add, count = parser.add_argument, arguments.count
     add(
@@ -41,6 +43,13 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         "a folder of them; or - for stdin",
     )
     add("--tokenizer", type=arguments.model, metavar="MODEL", help="for a log of requests: a hub name or a folder")
+    add(
+        "--instances",
+        type=count,
+        default=1,
+        metavar="N",
+        help="decode instances, which take the requests in turn and share their caches (default: 1)",
+    )
     add("--limit", type=count, metavar="N", help="replay only the first N requests")
     add(
         "--fault-rate", type=rate, default="0", metavar="P", help="the share of chunks hit, as 1%% or 0.01 (default: 0)"
@@ -55,7 +64,7 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
     add("--seed", type=int, default=0, metavar="N", help="decides which chunks are hit (default: 0)")
     add("--ranks", "--tp", type=ranks, default=2, metavar="N", help="tensor-parallel ranks of each side (default: 2)")
     add("--prefill-ranks", type=ranks, metavar="N", help="those of the prefill side, if they differ")
-    add("--pool-tokens", type=count, metavar="N", help="the decode pool's size (default: enough never to evict)")
+    add("--pool-tokens", type=count, metavar="N", help="each decode pool's size (default: never to evict)")
     add(
         "--block-tokens",
         type=count,
@@ -95,8 +104,12 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f"--max-repairs can't be {args.max_repairs}")
     if (args.block_tokens or 0) > MAX_BLOCK_TOKENS:
         raise UsageError(f"--block-tokens is at most {MAX_BLOCK_TOKENS:,}, not {args.block_tokens:,}")
+    if args.instances * args.ranks > MAX_DECODE_RANKS:
+        raise UsageError(f"--instances times --ranks is at most {MAX_DECODE_RANKS}, since they share one process")
     trace = read_trace(args.traces, args.block_tokens, args.tokenizer, args.limit)
-    blocks = trace.blocks_without_eviction if args.pool_tokens is None else args.pool_tokens // trace.block_tokens
+    blocks = (
+        args.pool_tokens // trace.block_tokens if args.pool_tokens else trace.blocks_without_eviction(args.instances)
+    )
     if blocks < trace.longest_blocks:
         raise UsageError(
             f"--pool-tokens must be at least {trace.longest_blocks * trace.block_tokens:,}, for the longest prompt"
@@ -112,7 +125,10 @@ def run(args: argparse.Namespace) -> int:
     from kvferry.engine.cli.replay.runner import replay
 
     logging.getLogger("kvferry").addHandler(logging.NullHandler())  # the summary counts the negative verdicts
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each instance has links to all the others
     settings = ReplaySettings(
+        instances=args.instances,
         prefill_ranks=args.prefill_ranks or args.ranks,
         decode_ranks=args.ranks,
         pool_blocks=blocks,

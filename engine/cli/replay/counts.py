@@ -16,6 +16,8 @@ class ReplayCounts:
     requests: int = 0
     prompt_tokens: int = 0
     reused_tokens: int = 0
+    fetched_tokens: int = 0
+    """Those of the reused tokens that came from another instance."""
     transferred_tokens: int = 0
     recomputed_tokens: int = 0
     repairs: int = 0
@@ -53,6 +55,8 @@ def describe(result: dict[str, Any]) -> str:
     lines = {
         "requests": "{requests:,} in {elapsed_s:,.1f} s, from tp={prefill_ranks} to tp={decode_ranks} over {transport}",
         "hit rate": "{hit_rate:.2%}: {reused_tokens:,} of {prompt_tokens:,} tokens, in a pool of {pool_tokens:,}",
+        "from peers": "{fetched_tokens:,} of those tokens were fetched among the {instances} instances",
+        "alone": "{hit_rate_alone:.2%}: {reused_tokens_alone:,} tokens, if the same instances shared nothing",
         "trace's own": "{trace_hit_rate:.2%} of tokens can be reused; {trace_repeated_id_rate:.2%} of ids are repeats",
         "latency": ", ".join(f"{name} {value:,.1f} ms" for name, value in result["latency_ms"].items()),
         "faults": listed(result["faults"]) + f", at a rate of {100 * result['fault_rate']:g}% of chunks",
@@ -63,4 +67,9 @@ def describe(result: dict[str, Any]) -> str:
         "without it": "{damaged_blocks_without_gate:,} damaged blocks cached, "
         "and read by {poisoned_requests_without_gate:,} later requests",
     }
+    if result["instances"] == 1:
+        del lines["from peers"], lines["alone"]
+    else:
+        lines["hit rate"] += " each"
+        lines["without it"] = "at least " + lines["without it"]
     return "\n".join(f"{title:15}{text.format_map(result)}" for title, text in lines.items())

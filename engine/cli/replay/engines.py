@@ -7,13 +7,17 @@ from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
 from typing import Literal, NamedTuple
 
-from kvferry.engine import Engine, KVPool, RankGroup, Shard
+from kvferry.engine import Engine, KVPool, PrefixCache, RankGroup, Shard
+from kvferry.engine.api.options import Keywords
 from kvferry.engine.cli.errors import UsageError
 from kvferry.engine.cli.replay.model import SyntheticModel
 from kvferry.transport.faults import FaultPlan
 
+_SOURCE_TIMEOUT_S = 10.0  # a peer here is silent only while this process is held up, which must not cost a hit
+
 
 class ReplaySettings(NamedTuple):
+    instances: int
     prefill_ranks: int
     decode_ranks: int
     pool_blocks: int
@@ -35,31 +39,55 @@ class WatchedFaults(FaultPlan):
         return super().draw()
 
 
-async def open_side(
-    stack: AsyncExitStack,
-    model: SyntheticModel,
-    settings: ReplaySettings,
-    blocks: int,
-    faults: list[WatchedFaults | None],
+class DecodeRank(NamedTuple):
+    engine: Engine
+    cache: PrefixCache
+    faults: WatchedFaults
+
+
+async def open_prefill(
+    stack: AsyncExitStack, model: SyntheticModel, settings: ReplaySettings, blocks: int
 ) -> list[Engine]:
-    """An engine for each entry of `faults`, with a pool of `blocks`."""
+    return await _open_group(stack, settings, [(pool, {}) for pool in _pools(model, settings.prefill_ranks, blocks)])
+
+
+async def open_decode(
+    stack: AsyncExitStack, model: SyntheticModel, settings: ReplaySettings, instance: int
+) -> list[DecodeRank]:
+    """One instance's ranks. They share their caches if there is another instance."""
+    size = settings.decode_ranks
+    caches = [PrefixCache(pool) for pool in _pools(model, size, settings.pool_blocks)]
+    first_seed = (settings.seed * settings.instances + instance) * size
+    plans = [WatchedFaults(settings.chances, first_seed + rank) for rank in range(size)]
+    ranks: list[tuple[KVPool, Keywords]] = [
+        (cache.pool, {"faults": plan, "share": cache if settings.instances > 1 else None})
+        for cache, plan in zip(caches, plans, strict=True)
+    ]
+    return [DecodeRank(*each) for each in zip(await _open_group(stack, settings, ranks), caches, plans, strict=True)]
+
+
+def _pools(model: SyntheticModel, ranks: int, blocks: int) -> list[KVPool]:
+    try:
+        return [KVPool.allocate(model.spec, blocks, model.block_tokens, shard=Shard(n, ranks)) for n in range(ranks)]
+    except MemoryError as error:
+        raise UsageError(f"{error}; give a smaller --pool-tokens or --limit") from None
+
+
+async def _open_group(
+    stack: AsyncExitStack, settings: ReplaySettings, ranks: list[tuple[KVPool, Keywords]]
+) -> list[Engine]:
     leader = f"ipc://{stack.enter_context(tempfile.TemporaryDirectory(prefix='kvferry-'))}/leader"
     if settings.transport == "tcp":
         leader = "tcp://127.0.0.1:0"
     engines = []
-    for rank, plan in enumerate(faults):
-        try:
-            pool = KVPool.allocate(model.spec, blocks, model.block_tokens, shard=Shard(rank, len(faults)))
-        except MemoryError as error:
-            raise UsageError(f"{error}; give a smaller --pool-tokens or --limit") from None
-        engine = Engine(
-            pool,
-            group=RankGroup(rank, len(faults), leader) if len(faults) > 1 else None,
-            transport=settings.transport,
-            max_repairs=settings.max_repairs,
-            chunk_bytes=settings.chunk_tokens * model.spec.bytes_per_token // model.spec.buffers[0].heads,
-            faults=plan,
-        )
-        engines.append(await stack.enter_async_context(engine))
-        leader = engine.address
+    for rank, (pool, own) in enumerate(ranks):
+        options: Keywords = {
+            "group": RankGroup(rank, len(ranks), leader) if len(ranks) > 1 else None,
+            "transport": settings.transport,
+            "max_repairs": settings.max_repairs,
+            "chunk_bytes": settings.chunk_tokens * pool.spec.bytes_per_token // pool.spec.buffers[0].heads,
+            "source_timeout_s": _SOURCE_TIMEOUT_S,
+        }
+        engines.append(await stack.enter_async_context(Engine(pool, **options | own)))
+        leader = engines[-1].address
     return engines

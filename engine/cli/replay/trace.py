@@ -41,10 +41,12 @@ class Trace:
     def longest_blocks(self) -> int:
         return max(len(request.prefixes) for request in self.requests)
 
-    @property
-    def blocks_without_eviction(self) -> int:
-        """A pool of this many blocks never evicts."""
-        return len(self._full) + 1
+    def blocks_without_eviction(self, instances: int) -> int:
+        """With pools of this many blocks, instances that take the requests in turn never evict."""
+        held: list[set[int]] = [set() for _ in range(instances)]
+        for number, (length, prefixes) in enumerate(self.requests):
+            held[number % instances].update(prefixes[: length // self.block_tokens])
+        return max(map(len, held)) + 1
 
     def add(self, prompt: Prompt) -> None:
         if prompt.block_tokens != self.block_tokens:
