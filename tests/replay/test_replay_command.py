@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import random
+import resource
 import sys
 
 import pytest
@@ -133,6 +134,12 @@ def test_the_hit_rate_alone_is_that_of_each_instances_own_replay_when_pools_evic
     assert 0 < alone < sum(reusable_tokens(ROWS[first::2]) for first in range(2))
     status, out, _ = run(CLEAN, *SMALL, "--instances", 2, *options)
     assert (status, f"{alone:,} tokens, if the same instances shared nothing" in out) == (0, True)
+
+
+def test_instances_whose_links_would_run_out_of_descriptors_are_refused(run, monkeypatch):
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (1024, 1024))
+    status, _, err = run(CLEAN, *SMALL, "--instances", 8)
+    assert (status, "`ulimit -Hn` is 1,024" in err) == (2, True)
 
 
 def test_a_seed_decides_the_faults(counts):

@@ -16,6 +16,7 @@ from kvferry.engine.cli.replay.trace import MAX_BLOCK_TOKENS
 SILENT_FAULTS = "skip,truncate,duplicate,skip_and_duplicate,misroute,flip_bit,stale"
 MAX_RANKS = 16  # they all run in this process
 MAX_DECODE_RANKS = 64
+_FILES_PER_PEER = 16  # of one rank. 10 were measured over shm, and 14 over tcp
 _DOUBTFUL_RATE = 0.1  # from here on, a bare number may well be meant as a percentage
 
 
@@ -106,6 +107,7 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f"--block-tokens is at most {MAX_BLOCK_TOKENS:,}, not {args.block_tokens:,}")
     if args.instances * args.ranks > MAX_DECODE_RANKS:
         raise UsageError(f"--instances times --ranks is at most {MAX_DECODE_RANKS}, since they share one process")
+    _make_room_for_links(args.instances, args.ranks)
     trace = read_trace(args.traces, args.block_tokens, args.tokenizer, args.limit)
     blocks = (
         args.pool_tokens // trace.block_tokens if args.pool_tokens else trace.blocks_without_eviction(args.instances)
@@ -125,8 +127,6 @@ def run(args: argparse.Namespace) -> int:
     from kvferry.engine.cli.replay.runner import replay
 
     logging.getLogger("kvferry").addHandler(logging.NullHandler())  # the summary counts the negative verdicts
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each instance has links to all the others
     settings = ReplaySettings(
         instances=args.instances,
         prefill_ranks=args.prefill_ranks or args.ranks,
@@ -146,3 +146,14 @@ def run(args: argparse.Namespace) -> int:
     if wrong := result["wrong_blocks_admitted"] + result["wrong_blocks_reused"]:
         note(f"kvferry: error: {wrong:,} checks found a wrong block in the prefix cache")
     return int(bool(wrong))
+
+
+def _make_room_for_links(instances: int, ranks: int) -> None:
+    """A fetch that runs out of descriptors is only a miss, so the hit rate would be too low without a word."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if (needed := _FILES_PER_PEER * instances**2 * ranks) > most:
+        raise UsageError(
+            f"{instances} instances need some {needed:,} open files, and `ulimit -Hn` is {most:,}: "
+            "raise that, or give fewer --instances or --ranks"
+        )
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
