@@ -45,6 +45,8 @@ class Client:
         request = await self.open(instance, prompt)
         if rng.random() < 0.4:
             await self.load(request)
+        if world.shares and rng.random() < 0.8:
+            await self.fetch(request)
         for _ in range(hops):
             target = rng.choice([other for other in world.instances if other is not request.instance])
             request = await self.hand_over(request, target)
@@ -163,6 +165,27 @@ class Client:
         self.world.counts["store hits"] += request.valid > before
         if not request.stale and not instance.faults and self.world.store_bytes is None:
             require(request.valid >= stored, f"refused: {request.name} could load {stored} tokens: {verdict}")
+
+    async def fetch(self, request):
+        """From all that may have the prompt, and from some that answer nobody."""
+        rng, world, instance, before = self.rng, self.world, request.instance, request.valid
+        peers = [other for other in world.instances if other is not instance]
+        sources = [instance.store, *(other.engines[0].address for other in world.instances)]
+        for what, address, chance in ("dead", world.dead_address, 0.3), ("silent", world.silent_address, 0.02):
+            if rng.random() < chance:
+                self.note(f"fetches with a {what} source", request.name)
+                sources.append(address)
+        rng.shuffle(sources)
+        held = [cache.match(request.toy.tokens, salt=request.salt) for other in peers for cache in other.caches[:1]]
+        await self.with_room(instance, partial(request.prepare_load, max([0, *held])))
+        request.fetch(world.new_id(), sources)
+        if rng.random() < 0.3:
+            await world.evict_during(request.receiving, rng.choice(peers), rng)
+        await self.turn()
+        verdict = await request.commit()
+        self.note(f"fetch: {verdict.reason or 'verified'}", f"{request.name}: {held} held, {verdict}")
+        world.counts["fetches that gained"] += request.valid > before
+        require(verdict.reason in (None, "miss", "cancelled"), f"verdict: {request.name} fetched, and got {verdict}")
 
     async def hand_over(self, sender, target):
         """Send a request to another instance, and return its request there."""
