@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import logging
 import math
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import groupby
@@ -47,6 +47,7 @@ class CachedBlock:
     """It ends with its prompt's last token, which a model may compute again in place."""
     gone: bool = False
     damaged: bool = False
+    on_damage: Callable[[CachedBlock], None] | None = None
 
     @property
     def number(self) -> int:
@@ -82,6 +83,9 @@ class BlockIndex:
         self.step = math.lcm(*self.block_tokens.values())
         """Every group has a block's edge at each multiple of this."""
         self.columns = lru_cache(1024)(self._columns)
+        self.damaged: deque[CachedBlock] = deque(maxlen=1024)
+        """The blocks that were last found damaged."""
+        self._note_damage = self.damaged.append
         self._by_tag: dict[tuple[str, bytes], CachedBlock] = {}
         self._by_id: dict[tuple[str, int], CachedBlock] = {}
 
@@ -104,6 +108,7 @@ class BlockIndex:
             if (twin := self._by_tag.get(tag)) is not None:
                 self.remove(twin.group, twin.id)
             self._by_tag[tag] = self._by_id[block.group, block.id] = block
+            block.on_damage = self._note_damage
         if blocks and (watcher := self.watcher) is not None:
             watcher.added(blocks)
 
@@ -211,8 +216,10 @@ def blame(differing: Sequence[CachedBlock], counters: Counter[str]) -> tuple[Rea
         return Reason.MISS, f"the block that ends at token {differing[0].tokens} was evicted during the read"
     detail = f"cached block {damaged[0].id}, which ends at token {damaged[0].tokens}, no longer equals its digests"
     if new := [block for block in damaged if not block.damaged]:
-        log.warning("%s; engine.scrub(cache) drops it", detail)
+        log.warning("%s; it is not sent, and its cache should drop it", detail)
     for block in new:
         block.damaged = True
+        if block.on_damage is not None:
+            block.on_damage(block)
     counters["blocks_damaged"] += len(new)
     return Reason.CONTENT, detail

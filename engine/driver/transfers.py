@@ -240,7 +240,8 @@ class Transfers:
             if hold.use.writing:
                 if finish is not None and finish.arrived and tokens > hold.snapshot.valid:
                     hold.owner.arrived(finish.arrived, tokens)
-                    if self._host is not None and not hold.snapshot.tracked:
+                    # A stream that broke off may have sent blocks that its host had taken back.
+                    if self._host is not None and not hold.snapshot.tracked and (verdict.verified or transfer.sources):
                         self._host.arrived(hold.snapshot, finish.arrived, tokens)
                 hold.owner.received(self._pool, hold.snapshot, verdict)
                 lacked = range(hold.snapshot.valid, len(hold.snapshot.prompt))

@@ -73,6 +73,17 @@ class SharedBlocks:
                 for block in ids:
                     self._index.remove(name, block)
 
+    def take_damaged(self) -> dict[str, list[int]]:
+        """The shared blocks that have failed their digests since the last call, by group. It is cheap enough to poll.
+
+        Drop them from your own cache, with all that was computed from them.
+        """
+        found: dict[str, list[int]] = {}
+        while self._index.damaged:
+            if not (block := self._index.damaged.popleft()).gone:
+                found.setdefault(block.group, []).append(block.id)
+        return found
+
     def clear(self) -> None:
         """Share nothing that was added before, and cancel the pool's pending transfers."""
         self.pool.new_epoch()

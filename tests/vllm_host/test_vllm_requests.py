@@ -4,7 +4,7 @@ import asyncio
 from types import SimpleNamespace as Object
 
 import pytest
-from vllm_standins import ASK, Request
+from vllm_standins import ASK, Request, until
 
 from kvferry.engine.hosts.vllm.front_end import watch_streams
 
@@ -94,9 +94,9 @@ def test_a_call_that_waits_for_its_own_offers_blocks_gives_them_up(start, caplog
     assert not prefill.finish(second)[1]["do_remote_prefill"]
 
 
-def streaming(start, **options):
+def streaming(start, extra=(), **options):
     """Two instances with a prompt of 100 tokens each, as a router that calls both at once leaves them."""
-    prefill, decode = start({"stream": True}, **options), start(**options)
+    prefill, decode = start({"stream": True}, **options), start(extra, **options)
     earlier = prefill.prefill(*call(1, name="earlier"))
     assert earlier["transfer_mode"] == "push"
     known = {key: earlier[key] for key in ("remote_engine_id", "remote_host", "remote_port", "do_remote_prefill")}
@@ -136,6 +136,14 @@ def test_a_stream_that_breaks_off_leaves_nothing(start, how):
         prefill.wait(offered)
     decode.wait(request)
     assert decode.bad_blocks == set(request.blocks[0])
+
+
+def test_a_stream_that_breaks_off_is_never_shared(start):
+    prefill, decode, offered, request = streaming(start, {"share": True})
+    decode.step_until(lambda: decode.holds(request, 48))
+    prefill.workers[0].before_forward(prefill.scheduler.take_commands({}, [offered.request_id]))
+    until(lambda: not decode.workers[0].engine.stats()["pending"])  # and the worker has not looked yet
+    assert start({"peers": [decode.workers[0].engine.address]}).admit(Request(100)) == 0
 
 
 @pytest.mark.parametrize(

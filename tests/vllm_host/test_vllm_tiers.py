@@ -4,9 +4,10 @@ from types import SimpleNamespace as Object
 
 import pytest
 import torch
-from vllm_standins import ASK, BLOCK, HEADS, WIDTH, Request, settings
+from vllm_standins import ASK, BLOCK, HEADS, WIDTH, Request, checkpoint, settings
 
 from kvferry.engine.hosts.vllm.scheduling.events import Removed
+from kvferry.engine.hosts.vllm.settings import check_sleep
 
 BLOCK_BYTES = BLOCK * 2 * HEADS * WIDTH * 4
 MEMORY, SHARE = {"memory_max_bytes": 1 << 22}, {"share": True}
@@ -90,6 +91,44 @@ def test_a_block_that_went_bad_on_a_peer_is_computed_again(start):
     second.wait(request)
     assert second.bad_blocks == set(request.blocks[0][3:])
     assert second.holds(request, 48)
+    first.step_until(lambda: not first.cache.cached)  # or its own requests would go on from that block
+    first.step()
+    assert loads(start({"peers": [address(first)]}), Request(120)) == 0
+
+
+def test_a_request_that_ends_with_a_stale_step_in_flight_saves_nothing(start):
+    instance, request = start(MEMORY), Request(300, num_in_flight_tokens=60)
+    instance.admit(request)
+    instance.compute(request, 20)
+    assert instance.finish(request, "FINISHED_ABORTED") == (False, None)
+
+
+def test_a_forced_reset_finds_no_block_held(start):
+    instance, request = start(MEMORY, windows=(None, 32)), Request(100, ASK)
+    instance.admit(request)
+    instance.step(request)
+    assert any(instance.cache.references.values())
+    request.status, request.num_preemptions = Object(name="PREEMPTED"), 1
+    instance.cache.reset_prefix_cache()
+    assert not any(instance.cache.references.values())
+
+
+def test_a_request_that_vllm_does_not_ask_again_is_kept_from_new_weights(start):
+    instance, request = start(MEMORY), Request(100, skip_reading_external_kv=True)
+    instance.scheduler.added(request)
+    instance.core.call("update_weights", checkpoint(1))
+    assert instance.scheduler.match(request, 32) is None
+    assert request.cache_salt
+    instance.allocate(request)
+    instance.compute(request, 100)
+    assert instance.finish(request) == (False, None)
+
+
+def test_sleep_mode_is_refused_with_sharing():
+    config = Object(model_config=Object(enable_sleep_mode=True))
+    check_sleep(config, settings(**MEMORY))
+    with pytest.raises(ValueError, match="--enable-sleep-mode"):
+        check_sleep(config, settings(**SHARE))
 
 
 def test_a_router_names_the_source(start, caplog):
@@ -147,6 +186,7 @@ def test_an_image_changes_only_its_own_and_later_keys(start, store, tier):
     [
         ({"memory_max_bytes": "1G"}, "memory_max_bytes must be"),
         ({"peers": "127.0.0.1:5600"}, "peers must be a list"),
+        ({"peers": ["127.0.0.1:5600"] * 65}, "at most 64 instances"),
         ({"peers": [5600]}, "a host and a port"),
         ({"peers": ["192.0.2.1:5600"]}, "beyond loopback"),
         ({"peers": ["127.0.0.1:5600"], "share": False}, "peers needs share"),

@@ -96,7 +96,7 @@ class Expectations:
             tokens, unit = script.prompt_tokens - self.model.held_back, call.instance.core.scheduler.block_size
             if not (self.model.has_state and any(end % unit == 0 for end in range(tokens + 1, script.prompt_tokens))):
                 self.expect(what, call.instance, names, tokens, script)  # or vLLM could not go on from there
-        moved = self.counts["transfers receive verified"] - before["transfers receive verified"]
+        moved = self.counts["transfers send verified"] - before["transfers send verified"]
         assert moved <= len(call.body.prompts), f"{len(call.body.prompts)} prompts move {moved} times"
         prefill, decode = self.world.setups.values()
         for name, applies in {
@@ -144,7 +144,10 @@ class Expectations:
         tokens, unit = self.stored_tokens(first), again.instance.core.scheduler.block_size
         if tokens and not tokens % unit and self.counts["faults_injected"] == faults:
             last = (script.prompt_tokens - self.model.held_back) // unit * unit
-            if tokens == last or not (self.model.has_state or self.model.has_local_group):
+            setup = first.instance.setup  # otherwise vLLM reuses old windows and state at once
+            if (tokens == last and setup.prefix_caching and setup.retention is None) or not (
+                self.model.has_state or self.model.has_local_group
+            ):
                 self.expect("peer hits", again.instance, [again.sent[0].name], tokens, script)
 
     def stored_tokens(self, call):

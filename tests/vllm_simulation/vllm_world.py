@@ -36,7 +36,7 @@ class Warnings(logging.Handler):
 
     @property
     def out_of_room(self):
-        return any("no room for all prompts" in message for message in self.messages)
+        return any("no room for" in message for message in self.messages)
 
 
 class Choices:

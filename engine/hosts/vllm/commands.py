@@ -145,18 +145,20 @@ class Ended:
     """`saves` counts the ranks that have ended each `Save`. `cancelled` has the requests whose offers were.
 
     `stored` has the id and the tier of each save that a store took whole. `entries` has the change in the number of
-    ranks whose memory holds each key.
+    ranks whose memory holds each key. `damaged` says that a shared block has failed its digests.
     """
 
     saves: Counter[str] = field(default_factory=Counter)
     cancelled: set[str] = field(default_factory=set)
     stored: set[tuple[str, Tier]] = field(default_factory=set)
     entries: Counter[bytes] = field(default_factory=Counter)
+    damaged: bool = False
 
     def __bool__(self) -> bool:
-        return bool(self.saves or self.cancelled or self.stored or self.entries)
+        return bool(self.saves or self.cancelled or self.stored or self.entries or self.damaged)
 
     def __add__(self, other: Ended) -> Ended:
         entries = self.entries.copy()
         entries.update(other.entries)  # `+` would drop what is negative
-        return Ended(self.saves + other.saves, self.cancelled | other.cancelled, self.stored | other.stored, entries)
+        cancelled, stored = self.cancelled | other.cancelled, self.stored | other.stored
+        return Ended(self.saves + other.saves, cancelled, stored, entries, self.damaged or other.damaged)

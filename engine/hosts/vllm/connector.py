@@ -31,7 +31,7 @@ from kvferry.engine.hosts.vllm.names.weights import models_of
 from kvferry.engine.hosts.vllm.prometheus import PromMetrics, Stats
 from kvferry.engine.hosts.vllm.scheduler import Instance, SchedulerHalf
 from kvferry.engine.hosts.vllm.scheduling.events import Removed
-from kvferry.engine.hosts.vllm.settings import Settings, check_instance, check_tiers
+from kvferry.engine.hosts.vllm.settings import Settings, check_instance, check_sleep, check_tiers
 from kvferry.engine.hosts.vllm.tiers import Tier
 from kvferry.engine.hosts.vllm.versions import reader_for
 from kvferry.engine.hosts.vllm.worker import WorkerHalf
@@ -79,6 +79,7 @@ class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         _log_as_vllm()
         check_instance(vllm_config)
         self._settings = Settings.read(vllm_config.kv_transfer_config)
+        check_sleep(vllm_config, self._settings)
         self._reader = reader_for(vllm.__version__)
         self._block_tokens = [self._reader.block_tokens(group) for group in kv_cache_config.kv_cache_groups]
         self._worker: WorkerHalf | None = None
@@ -251,7 +252,7 @@ def check_early(module_path: str) -> None:
     """vLLM first asks for the connector's class as it checks its own configuration, before it loads a model."""
     config = calling(VllmConfig)
     if config is not None and config.kv_transfer_config.kv_connector_module_path == module_path:
-        Settings.read(config.kv_transfer_config)
+        check_sleep(config, Settings.read(config.kv_transfer_config))
         check_instance(config)
     if serving := sys.modules.get("vllm.entrypoints.generate.base.serving"):  # so this is the API server
         watch_streams(serving.GenerateBaseServing)

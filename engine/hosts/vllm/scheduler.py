@@ -66,6 +66,7 @@ class SchedulerHalf:
         self._saving: dict[str, str] = {}  # the id of the save in each request's `HandOver`
         self._turn = (peer, instance.engine_id) if settings.tiers.returns_turn else None
         self._reused: list[int] = []
+        blocks.before_resets(self._release_preempted)
         if settings.tiers.share:
             blocks.watch_reuse(self._reused.extend)
 
@@ -103,6 +104,10 @@ class SchedulerHalf:
     def reported(self, handed_over: Collection[str], ended: Ended) -> None:
         """What the workers have said after a step. Every rank has reported the requests in `handed_over`."""
         self.abandoned(ended.cancelled)
+        if ended.damaged:  # later blocks were computed from it, and only a request knows which
+            log.warning("a cached block has gone bad in this instance's memory, so its prefix cache is emptied")
+            self._distrust_cache()
+            self._reused += self._blocks.every_id()
         for request_id in handed_over:
             self._offers.freed(request_id)
         self._saves.reported(ended, [self._saving.pop(it) for it in handed_over if it in self._saving])
@@ -125,9 +130,11 @@ class SchedulerHalf:
 
     def match(self, request: Any, cached_tokens: int) -> int | None:
         """How many tokens could be loaded beyond vLLM's own hit, or None to be asked again later."""
-        if self._follow_weights():  # vLLM found its hit among blocks that have just been evicted
-            return None
-        if not self._salts.ready(request, self._requests[request.request_id].inputs):
+        tracked = self._requests[request.request_id]
+        # If either has changed, vLLM found its hit among blocks that the request may no longer use.
+        if self._follow_weights() or not self._salts.ready(request, tracked.inputs):
+            if getattr(request, "skip_reading_external_kv", False):  # vLLM goes on with that hit all the same
+                self._set_apart(tracked)
             return None
         tokens = self._loads.match(request.request_id, cached_tokens)
         self._refused |= tokens is not None
@@ -179,19 +186,35 @@ class SchedulerHalf:
         log.warning("the weights have changed from %s to %s", self._spec.model, name)
         self._spec = self._spec.with_model(name)
         self._commands.append(ChangeWeights(name))
-        self._blocks.evict_all()
         self._searches.weights_changed(self._spec)
         self._loads.weights_changed()
-        self._saves.weights_changed()
+        self._saves.events.weights_changed()
+        self._distrust_cache()
+        self._salts.weights_changed()
+        return True
+
+    def _distrust_cache(self) -> None:
+        """No KV that the cache holds now may reach another request."""
+        self._blocks.evict_all()
+        self._saves.distrust()
         for tracked, *_ in self._ended:
             tracked.outdated = True
         for tracked in self._requests.values():
-            if tracked.request.num_computed_tokens:  # it goes on from old KV, and vLLM will cache its next blocks
-                tracked.outdated = True
-                set_cache_salt(tracked.request, new_id())
-                self._salts.running(tracked.request)
-        self._salts.weights_changed()
-        return True
+            if tracked.request.num_computed_tokens:
+                self._set_apart(tracked)
+
+    def _set_apart(self, tracked: Tracked) -> None:
+        """It goes on from KV that is in doubt, and vLLM will cache its next blocks."""
+        tracked.outdated = True
+        set_cache_salt(tracked.request, new_id())
+        self._salts.running(tracked.request)
+
+    def _release_preempted(self) -> None:
+        """A forced reset preempts every request, and fails if any block is still held."""
+        for tracked in self._requests.values():
+            if tracked.request.status.name == "PREEMPTED":
+                self._offers.preempted(tracked.id)
+        self._saves.start()
 
     def _watch_room(self, *, running: bool) -> None:
         starved = not running and (self._refused or self._loads.any_waits_to_run())

@@ -85,6 +85,7 @@ class Sends:
                 del self._saves[saving.id]
                 self.ended.saves[saving.id] += 1
         self.ended.entries.update(self._holdings.take_changes())
+        self.ended.damaged |= bool(self._holdings.shared and self._holdings.shared.take_damaged())
         return handed_over
 
     def _saved(self, saving: Saving) -> bool:

@@ -49,6 +49,12 @@ def check_instance(config: Any) -> None:
         raise ValueError(f"kvferry does not support {scheduler}, under which a token's KV depends on later tokens")
 
 
+def check_sleep(config: Any, settings: Settings) -> None:
+    """vLLM releases a sleeping cache's memory with no step in which the workers could stop sharing it."""
+    if settings.tiers.share and getattr(config.model_config, "enable_sleep_mode", False):
+        raise ValueError("an instance with --enable-sleep-mode can't share its cache")
+
+
 def check_tiers(config: Any, spec: CacheSpec) -> None:
     """Raises ValueError if this cache can't be saved or shared under this `VllmConfig`."""
     if spec.resume.one_position and not config.cache_config.enable_prefix_caching:

@@ -11,6 +11,7 @@ import torch
 
 from kvferry.engine.layout.checks import as_seconds, require_int
 from kvferry.engine.layout.spec import CacheSpec
+from kvferry.engine.protocol.limits import MAX_IDLE_PEERS
 from kvferry.engine.sources.directory import Directory
 from kvferry.engine.sources.disk.store import DiskStore
 from kvferry.engine.sources.memory.store import MemoryStore
@@ -60,6 +61,8 @@ class Tiers:
             raise ValueError("the disk store needs both store_path and store_max_bytes")
         if "object_options" in extra and "object_url" not in extra:
             raise ValueError("object_options needs object_url")
+        if len(extra.get("peers", ())) > MAX_IDLE_PEERS:
+            raise ValueError(f"peers may list at most {MAX_IDLE_PEERS} instances; use a directory for more")
         sizes = {key: require_int(key, extra[key]) for key in ("memory_max_bytes", "store_max_bytes") if key in extra}
         needs_share = [key for key in ("peers", "directory", "bidirectional_kv_xfer") if extra.get(key)]
         if needs_share and extra.get("share") is False:

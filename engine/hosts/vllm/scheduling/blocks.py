@@ -60,6 +60,19 @@ class Blocks:
         pool = self._cache.block_pool
         pool.evict_blocks({block.block_id for block in pool.blocks if block.block_hash is not None})
 
+    def every_id(self) -> list[int]:
+        return [block.block_id for block in self._cache.block_pool.blocks if block.block_id != NULL_BLOCK]
+
+    def before_resets(self, call: Callable[[], None]) -> None:
+        pool = self._cache.block_pool
+        reset_prefix_cache = pool.reset_prefix_cache
+
+        def reset() -> Any:
+            call()
+            return reset_prefix_cache()
+
+        pool.reset_prefix_cache = reset
+
     def watch_reuse(self, reused: Callable[[list[int]], None]) -> None:
         """`reused` gets the blocks that vLLM hands out anew, and all of them when its cache is reset."""
         pool = self._cache.block_pool
@@ -72,7 +85,7 @@ class Blocks:
 
         def reset() -> Any:
             if done := reset_prefix_cache():
-                reused([block.block_id for block in pool.blocks if block.block_id != NULL_BLOCK])
+                reused(self.every_id())
             return done
 
         pool.get_new_blocks, pool.reset_prefix_cache = get, reset

@@ -143,7 +143,7 @@ class Offers:
         if extent is not None:
             prompt.call.ticketed |= not prompt.index
             return (prompt.ticket.id, extent), dict(prompt.params)
-        if not (self._home.streamed or prompt.index):
+        if not prompt.index:  # so there is no ticket
             self._close(prompt.call, tracked.id)
         self._decline(offer)
         return None, DECLINED.copy()
@@ -151,9 +151,12 @@ class Offers:
     def _decline(self, offer: Offer) -> None:
         """Tell a decode instance that may ask for it. A stream is cancelled instead."""
         tracked, call = offer.tracked, offer.prompt.call
+        salts = self._keys.salts(tracked)
+        if not salts and tracked.request.status.name not in COMPLETE:
+            return  # its client has gone, and an offer under another salt would look like a fault
         if offer.streamed_salt is None and (self._home.streamed or call.ticketed or not call.closed):
             tokens = self._keys.tokens(tracked, max(0, self._keys.transfer_tokens(tracked)))
-            salt = self._salt(self._keys.salts(tracked) or (b"",))
+            salt = self._salt(salts or (b"",))
             self._commands.append(Decline(offer.prompt.ticket.id, RequestBlocks(tokens, (), salt, len(tokens))))
 
     def _salt(self, salts: tuple[bytes, ...]) -> bytes:

@@ -65,7 +65,7 @@ class Tracked:
     def computed_tokens(self) -> int:
         """By passes that have ended."""
         request = self.request
-        return int(min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens))
+        return max(0, int(min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens)))
 
 
 class Recent(OrderedDict[_K, _V]):

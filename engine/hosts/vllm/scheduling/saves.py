@@ -117,10 +117,9 @@ class Saves:
                 self._blocks.release(self._started.pop(save_id).command.extent.blocks)
                 self._done(save_id)
 
-    def weights_changed(self) -> None:
+    def distrust(self) -> None:
         for tracked in *(save.tracked for save in self._waiting.values()), *(it for it, _ in self._saving.values()):
             tracked.outdated = True
-        self.events.weights_changed()
 
     def _done(self, save_id: str) -> None:
         (tracked, save), stored = self._saving.pop(save_id), self._stored.pop(save_id, set())
