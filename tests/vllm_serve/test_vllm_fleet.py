@@ -76,7 +76,10 @@ def test_memory_outlasts_vllms_cache_and_routers_hear_of_it(fleet):
         while socket.poll(0):
             events.extend(msgpack.unpackb(socket.recv_multipart()[2])[1])
         return {
-            it for event in events if (event["type"], event["medium"]) == (kind, medium) for it in event["block_hashes"]
+            it
+            for event in events
+            if (event["type"], event.get("medium")) == (kind, medium)
+            for it in event["block_hashes"]
         }
 
     earlier, tokens = hashes("BlockStored", "CPU"), prompt(300, seed=20)

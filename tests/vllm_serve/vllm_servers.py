@@ -157,7 +157,7 @@ class Server:
 
     def warnings(self):
         """The connector's, so far."""
-        files = "|".join(path.name for path in Path(kvferry.engine.__file__).parent.rglob("*.py"))
+        files = "|".join(path.name for path in Path(kvferry.engine.__file__).parent.rglob("[a-z]*.py"))
         return re.findall(rf"(?m)^.*(?:WARNING|ERROR) .{{14}} \[(?:{files}):\d+\].*$", self.log.read_text())
 
     def drain(self):
