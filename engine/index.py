@@ -11,7 +11,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple, Protocol
@@ -20,6 +20,8 @@ import numpy as np
 
 from kvferry.engine.layout.plan import Route
 from kvferry.engine.layout.pool import KVPool
+from kvferry.engine.layout.shard import Shard
+from kvferry.engine.layout.spec import CacheSpec
 from kvferry.engine.verdict import Reason
 from kvferry.kernels.table import Digests, Int64s, Rows, fold
 
@@ -81,7 +83,7 @@ class BlockIndex:
         """Every block ends at a multiple of this."""
         self.step = math.lcm(*self.block_tokens.values())
         """Every group has a block's edge at each multiple of this."""
-        self.columns = lru_cache(1024)(self._columns)
+        self.columns = lru_cache(1024)(partial(_columns, pool.spec, pool.shard))
         self._by_tag: dict[tuple[str, bytes], CachedBlock] = {}
         self._by_id: dict[tuple[str, int], CachedBlock] = {}
 
@@ -158,14 +160,15 @@ class BlockIndex:
             heads[buffer.group] += len(self.pool.shard.heads(buffer))
         return heads
 
-    def _columns(self, route: Route) -> Int64s:
-        """Where each head of a route has its word in a block's digests."""
-        zeros, count = {}, 0
-        for number, buffer in enumerate(self.pool.spec.buffers):
-            if buffer.group == route.group.name:
-                held = self.pool.shard.heads(buffer)
-                zeros[number], count = count - held.start, count + len(held)
-        return np.array([zeros[lane.buffer] + lane.head + n for lane in route.lanes for n in range(lane.heads)])
+
+def _columns(spec: CacheSpec, shard: Shard, route: Route) -> Int64s:
+    """Where each head of a route has its word in a block's digests."""
+    zeros, count = {}, 0
+    for number, buffer in enumerate(spec.buffers):
+        if buffer.group == route.group.name:
+            held = shard.heads(buffer)
+            zeros[number], count = count - held.start, count + len(held)
+    return np.array([zeros[lane.buffer] + lane.head + n for lane in route.lanes for n in range(lane.heads)])
 
 
 class Recorded:

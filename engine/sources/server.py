@@ -24,8 +24,8 @@ from kvferry.engine.sources.loads import Loads
 from kvferry.engine.sources.saves import Saves
 from kvferry.transport.channel import Events
 
-MAX_IDLE_STORES = 3
-"""Stores that keep their threads and staging while no transfer uses them."""
+MAX_IDLE_STORES = 2
+"""Stores that keep their threads and staging while no transfer uses them, unless fetches list more."""
 
 
 @dataclass(eq=False)
@@ -60,6 +60,7 @@ class StoreServer:
         self._by_key: dict[Key, list[_Served]] = {}
         self._idle: OrderedDict[_Served, None] = OrderedDict()
         self._closing: set[asyncio.Future[Any]] = set()
+        self._most_idle = MAX_IDLE_STORES
         self._stopped = False
         self.by_link: dict[int, _Served] = {}
 
@@ -67,6 +68,8 @@ class StoreServer:
         """Keep a store open until `detach`, and return the address by which the protocol knows it. Does not block."""
         served = self._by_store.get(store) or self._open(store)
         self._by_key.setdefault(key, []).append(served)
+        if len(self._by_key[key]) > 1:  # the next fetch is likely to list the same
+            self._most_idle = max(MAX_IDLE_STORES, len(self._by_key[key]))
         served.users += 1
         self._idle.pop(served, None)
         return served.address
@@ -106,7 +109,7 @@ class StoreServer:
         """A store whose disk hangs is not idle. Closed and opened again, it would leave more threads each time."""
         if not (served.users or self._stopped) and served.loads.quiet and served.saves.quiet:
             self._idle[served] = None
-            if len(self._idle) > MAX_IDLE_STORES:
+            while len(self._idle) > self._most_idle:
                 self._close(self._idle.popitem(last=False)[0])
 
     def _fell_quiet(self, link: int) -> None:

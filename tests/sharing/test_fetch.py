@@ -331,3 +331,12 @@ async def test_mistakes_are_refused_and_change_nothing():
             await engine.scrub(engine.pool)
         with pytest.raises(ValueError, match="another open engine"):
             await Engine(engine.pool, share=cache).start()
+
+
+async def test_the_stores_of_one_fetch_keep_their_threads_for_the_next(tmp_path):
+    stores = [DiskStore(tmp_path / str(number), SPEC) for number in range(4)]
+    async with open_instance() as asker:
+        await asker.fetch(TOKENS, stores)
+        threads = {thread for thread in threading.enumerate() if thread.name == "kvferry-load"}
+        await asker.fetch(TOKENS, stores)
+        assert len(threads) >= 4 and all(thread.is_alive() for thread in threads)
