@@ -41,10 +41,8 @@ def check_release(version: str) -> None:
         )
 
 
-def check_transfers(arguments: Any, replicas: int) -> None:
-    """Raises ValueError for resolved server arguments under which KV could not be transferred and verified."""
-    if (mode := arguments.disaggregation_mode) not in ("prefill", "decode"):
-        raise ValueError("the transfer back end kvferry needs --disaggregation-mode prefill or decode")
+def unsupported(arguments: Any) -> list[str]:
+    """The features among these resolved server arguments that no back end supports."""
     refused = [
         f"{feature} (--{name.replace('_', '-')})"
         for name, (fixed, feature) in _FIXED.items()
@@ -52,6 +50,14 @@ def check_transfers(arguments: Any, replicas: int) -> None:
     ]
     if arguments.device not in ("cpu", "cuda"):
         refused.append(f"the device {arguments.device!r} (--device)")
+    return refused
+
+
+def check_transfers(arguments: Any, replicas: int) -> None:
+    """Raises ValueError for resolved server arguments under which KV could not be transferred and verified."""
+    if (mode := arguments.disaggregation_mode) not in ("prefill", "decode"):
+        raise ValueError("the transfer back end kvferry needs --disaggregation-mode prefill or decode")
+    refused = unsupported(arguments)
     if mode == "prefill" and replicas > 1 and arguments.load_balance_method != "follow_bootstrap_room":
         refused.append("prefill replicas that don't follow the bootstrap room (--load-balance-method)")
     if refused:

@@ -10,7 +10,7 @@ from kvferry.engine.api.blocking import BlockingEngine
 from kvferry.engine.hosts.common.ranks import WorkerRank
 from kvferry.engine.hosts.sglang.transfer.requests import Handoffs
 from kvferry.engine.hosts.sglang.transfer.routes import Routes
-from kvferry.engine.hosts.sglang.transfer.weights import Weights
+from kvferry.engine.hosts.sglang.weights import Weights
 
 
 class _OneReplica:
