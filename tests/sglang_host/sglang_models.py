@@ -8,8 +8,6 @@ import pytest
 import torch
 
 VOCABULARY = 384
-WINDOW = 33
-"""SGLang keeps 32 rows of it, so a window can begin exactly on a page."""
 
 BASE = {
     "vocab_size": VOCABULARY,
@@ -22,12 +20,14 @@ BASE = {
     "max_position_embeddings": 1024,
     "initializer_range": 0.1,  # at the default, an answer hardly depends on the cache
 }
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "original_max_position_embeddings": 512}
+YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0}
 KINDS = {
     "full": {"model_type": "llama"},
     "window": {
         "model_type": "gemma3_text",
         "query_pre_attn_scalar": 64,
-        "sliding_window": WINDOW,
+        "sliding_window": 32,
         "layer_types": ["sliding_attention", "full_attention"] * 2,
     },
     "mla": {
@@ -37,6 +37,7 @@ KINDS = {
         "qk_rope_head_dim": 64,
         "qk_nope_head_dim": 64,
         "v_head_dim": 64,
+        "rope_parameters": YARN,  # SGLang has no other for this model on a CPU
         "first_k_dense_replace": 4,
         "moe_layer_freq": 1,
         "num_nextn_predict_layers": 0,

@@ -4,10 +4,13 @@ A prefill rank saves a request when its prompt is computed. A decode rank saves 
 cache has already put shared pages in the place of its own. Rows are read as attention reads them, with no kvferry code.
 """
 
+import json
 import os
 from pathlib import Path
 
 import torch
+
+ROLES = "prefill", "decode"
 
 
 def register():
@@ -33,18 +36,22 @@ def save(scheduler, request, role):
     if not request.rid.startswith("rows"):
         return
     requests, pool = scheduler.req_to_token_pool, scheduler.token_to_kv_pool_allocator.get_kvcache()
-    length, config = len(request.origin_input_ids), scheduler.model_config.hf_text_config
+    length, config = (
+        len(request.origin_input_ids),
+        json.loads(Path(scheduler.model_config.model_path, "config.json").read_text()),
+    )
     slots, rows = requests.req_to_token[request.kv.req_pool_idx, :length].long(), {}
-    for layer, kind in enumerate(getattr(config, "layer_types", None) or ["full"] * config.num_hidden_layers):
+    for layer, kind in enumerate(config.get("layer_types") or ["full"] * config["num_hidden_layers"]):
         if kind == "linear_attention":
-            state = requests.mamba2_layer_cache(layer)
+            state, index = pool.mamba_pool.mamba_cache, config["layer_types"][:layer].count(kind)
             slot = requests.req_index_to_mamba_index_mapping[request.kv.req_pool_idx]
-            rows[f"{layer}.conv"], rows[f"{layer}.temporal"] = state.conv[0][slot][None], state.temporal[slot][None]
+            rows[f"{layer}.conv"] = state.conv[0][index, slot][None]
+            rows[f"{layer}.temporal"] = state.temporal[index, slot][None]
             continue
         read = slots
         if kind == "sliding_attention":
-            read = pool.translate_loc_from_full_to_swa(slots[-(config.sliding_window - 1) :]).long()
-        if hasattr(config, "kv_lora_rank"):
+            read = pool.translate_loc_from_full_to_swa(slots[-(config["sliding_window"] - 1) :]).long()
+        if "kv_lora_rank" in config:
             rows[f"{layer}.latent"] = pool.get_key_buffer(layer)[read]
         else:
             rows[f"{layer}.k"], rows[f"{layer}.v"] = (buffer[read] for buffer in pool.get_kv_buffer(layer))
@@ -63,9 +70,6 @@ def wrong_rows(folder, rid):
         count += len(same)
         wrong += [(name, row) for row in (~same).nonzero().flatten().tolist()]
     return count, wrong
-
-
-ROLES = "prefill", "decode"
 
 
 def whole(name, parts):

@@ -7,13 +7,13 @@ import os
 import random
 import re
 import signal
+import socket
 import subprocess
 import time
 from contextlib import closing, suppress
 from pathlib import Path
 
 from sglang_models import Answer
-from support import free_port
 
 import kvferry.engine
 
@@ -58,6 +58,14 @@ PLUGINS = {
 PARENT = "import signal, subprocess, sys; signal.signal(signal.SIGQUIT, print); sys.exit(subprocess.call(sys.argv[1:]))"
 
 _numbers = itertools.count()
+_ports = iter(range(random.SystemRandom().randrange(20_000, 30_000), 32_768))
+
+
+def free_port():
+    """A server binds its port long after it was chosen, so it is one that the system does not hand out."""
+    for port in _ports:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def until(condition, timeout_s=WAIT_S):

@@ -112,7 +112,7 @@ def _open_sender(original: Callable[..., None], queue: Any, req: Any, num_kv_hea
     if isinstance(req.disagg_kv_sender, Sender):
         req.disagg_kv_sender.open(req)
     elif not req.skip_radix_cache_insert:  # this instance answers it alone, and keeps its KV
-        queue.kv_manager.weights.current()
+        queue.kv_manager.weights.refresh()
 
 
 def _open_receiver(original: Callable[..., Any], queue: Any, req: Any, is_rebootstrap: bool = False) -> Any:
@@ -127,6 +127,24 @@ def _end_offer_first(original: Callable[..., None], req: Any, **keywords: Any) -
     if isinstance(req.disagg_kv_sender, Sender):
         req.disagg_kv_sender.clear()
     original(req, **keywords)
+
+
+def _guard_radix_cache(queue: Any, pool: KVPool) -> None:
+    """Decode's radix cache shares whole pages, so a request must hold none that its transfer leaves unwritten."""
+    if STATE in pool.block_rows:
+        _wrap(decode, "match_kv_cache", _match_less_than_all)
+    if WINDOW in pool.block_rows:
+        if not 1 < pool.block_rows[WINDOW] <= (window := pool.spec.group(WINDOW).tokens):
+            raise ValueError(
+                f"with a sliding window, kvferry supports --disaggregation-decode-enable-radix-cache only if "
+                f"--page-size is from 2 to {window}: decode would cache window pages that it never received"
+            )
+        _wrap(queue, "_keep_insert_boundary", _no_page_before_window)
+
+
+def _no_page_before_window(original: Callable[[], bool]) -> bool:
+    """Decode would allocate that page, which prefill does not send, and give it to a later and shorter prompt."""
+    return False
 
 
 def _match_less_than_all(
@@ -159,8 +177,8 @@ def _make_manager(original: Callable[[Any], Any], queue: Any) -> Manager:
     )
     if isinstance(queue, PrefillBootstrapQueue):
         _wrap(scheduler.request_retirer, "release", _end_offer_first)
-    elif STATE in state_groups:
-        _wrap(decode, "match_kv_cache", _match_less_than_all)
+    elif context.get_disagg().disaggregation_decode_enable_radix_cache:
+        _guard_radix_cache(queue, pool)
     if context.get_observability().enable_metrics:
         _publish_metrics(engine, rank)
     if rank.number == 0:

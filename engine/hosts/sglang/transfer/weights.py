@@ -47,8 +47,8 @@ class Weights:
     def flushed(self) -> None:
         self._cached_under.clear()
 
-    def current(self) -> bool:
-        """Call for each new request. False while the radix cache may hold the KV of other weights."""
+    def refresh(self) -> None:
+        """Call for each new request, whose KV the radix cache may keep."""
         if self._engine.pool.spec.model == _CHANGING:
             self._names.written(self._gather(secrets.token_hex())[0])
             ranks = self._gather(self._digest())
@@ -57,8 +57,7 @@ class Weights:
             self._engine.change_weights(self._names.name(ranks, self._version()))
         if self._caches:
             self._cached_under.add(self._engine.pool.spec.model)
-        return len(self._cached_under) <= 1
 
-    def admit(self) -> None:
-        if not self.current():
+    def require_flushed(self) -> None:
+        if len(self._cached_under) > 1:
             raise ValueError("the radix cache has KV from before the weights changed: call /flush_cache")
