@@ -66,6 +66,7 @@ def free_port():
     for port in _ports:
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
+    raise RuntimeError("no port is free")
 
 
 def until(condition, timeout_s=WAIT_S):

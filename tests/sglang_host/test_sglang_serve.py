@@ -15,6 +15,7 @@ from sglang_servers import Pair, Process, answer_of, free_port, read, until
 pytestmark = [pytest.mark.sglang, pytest.mark.timeout(1200)]
 
 RADIX = {"disaggregation_decode_enable_radix_cache": True}
+STATES = {"max_mamba_cache_size": 96, "mamba_radix_cache_strategy": "no_buffer", "page_size": 1}
 SMALL_CHUNKS = {"chunk_bytes": 1 << 16}
 BOUNDARIES = 1, 2, 15, 16, 17, 31, 32, 33, 47, 48, 49, 63, 64, 65, 79, 80, 95, 96, 111, 127, 128, 129, 160, 200
 
@@ -245,8 +246,7 @@ class TestMLA(Kind):
 
 
 class TestGatedDelta(Kind):
-    kind, prefill, decode = "gdn", {"tp_size": 2}, RADIX
-    both = {"max_mamba_cache_size": 96, "mamba_radix_cache_strategy": "no_buffer", "page_size": 1}
+    kind, prefill, decode, both = "gdn", {"tp_size": 2}, RADIX, STATES
 
     @pytest.mark.parametrize("mode", ["guarded", "without hooks"])
     def test_a_prompt_that_decode_has_cached_whole_still_gets_its_state(self, pair, mode):

@@ -50,7 +50,7 @@ def decode(start):
 
 def error_of(transfer):
     until(lambda: transfer.poll() == FAILED)
-    with pytest.raises(Exception) as caught:  # noqa: B017, RUF100
+    with pytest.raises(Exception) as caught:
         transfer.failure_exception()
     return caught.value.failure_reason
 
@@ -126,7 +126,6 @@ def test_a_failed_request_s_pages_are_wiped_and_no_others(prefill, start):
 def test_an_abort_ends_both_sides(prefill, decode, side, allocated):
     ends = prefill.sender(each := request()), decode.receiver(each, prefill.port)
     assert reaches(ends[1], WAITING)
-    until(lambda: decode.engine.stats()["peers"])
     if allocated:
         allocate(ends[1], TO)
         ends[0].send(np.array(FROM[:2]), None, num_kv_tokens=8)
@@ -137,6 +136,13 @@ def test_an_abort_ends_both_sides(prefill, decode, side, allocated):
     assert "cancelled" in error_of(ends[1 - side])
     assert ends[0].failed_by_requested_abort()
     assert arrives(prefill, decode)
+
+
+def test_an_abort_reaches_a_prefill_instance_that_decode_has_not_met(prefill, decode):
+    sender, receiver = prefill.sender(each := request()), decode.receiver(each, prefill.port)
+    receiver.abort()
+    receiver.clear()
+    assert "cancelled" in error_of(sender)
 
 
 @pytest.mark.parametrize(
@@ -160,7 +166,8 @@ def test_all_that_decides_the_kv_must_agree(prefill, decode, field):
 
 
 def test_a_room_serves_one_request(prefill, decode):
-    assert arrives(prefill, decode, each := request())
+    each = request()
+    assert arrives(prefill, decode, each)
     for end in ferry(prefill, decode, each):
         assert "its own bootstrap_room" in error_of(end)
     for end in ferry(prefill, decode, request(bootstrap_room=0)):

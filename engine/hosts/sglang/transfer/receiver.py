@@ -81,6 +81,8 @@ class Receiver(Transfer):
 
     def clear(self) -> None:
         super().clear()
+        if self._handle is None:
+            self._route.add_done_callback(self._decline)
         tables, self._unverified = self._unverified, {}
         wipe(self.kv_mgr.engine.pool, tables)
 
@@ -106,6 +108,13 @@ class Receiver(Transfer):
         self._peer, name = replica.address, transfer_id(self.bootstrap_room, self._request.rid + self._suffix)
         self._handle = self.kv_mgr.engine.receive(name, None, source=replica.address, incarnation=replica.incarnation)
         self.kv_mgr.weights.require_flushed()
+
+    def _decline(self, route: Future[list[Replica]]) -> None:
+        """The request ended before its route was known. Its offer would wait for the whole lease."""
+        with self._failing_alone():
+            if self._handle is None:
+                self._claim(route.result())
+                self.abort()
 
     def _deliver(self, verdict: Verdict) -> None:
         assert self._row is not None
