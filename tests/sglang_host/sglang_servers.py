@@ -37,6 +37,7 @@ FLAGS = {
     "skip_tokenizer_init": True,
     "sleep_on_idle": True,
     "enable_metrics": True,
+    "admin_api_key": "dummy",  # without one, SGLang updates no weights
 }
 ENVIRONMENT = {
     "DO_NOT_TRACK": "1",
@@ -49,6 +50,7 @@ ENVIRONMENT = {
     "TORCHDYNAMO_DISABLE": "1",
     "TRITON_INTERPRET": "1",
 }
+HEADERS = {"Content-Type": "application/json", "Authorization": "Bearer dummy"}
 PLUGINS = {
     "kvferry": "kvferry.engine.hosts.sglang.plugin:register",
     "bugs": "sglang_bugs:register",
@@ -117,7 +119,7 @@ class Process:
     def open(self, path, body=None):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=WAIT_S)
         data = None if body is None else json.dumps(body)
-        connection.request("GET" if body is None else "POST", path, data, {"Content-Type": "application/json"})
+        connection.request("GET" if body is None else "POST", path, data, HEADERS)
         return connection
 
     def call(self, path, body=None):

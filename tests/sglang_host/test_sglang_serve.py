@@ -30,7 +30,7 @@ def warnings_of(server):
     return [line for line in server.log.read_text().splitlines() if re.search("verified|repaired|kvferry:", line)]
 
 
-def seeded_run(pair, seed, rounds=12):
+def seeded_run(pair, seed, rounds):
     """Batches of prompts with shared prefixes and boundary lengths, some of them aborted. Returns what was wrong."""
     rng, wrong, counts = random.Random(seed), [], {"requests": 0, "aborted": 0, "rows": 0}
 
@@ -70,6 +70,8 @@ def seeded_run(pair, seed, rounds=12):
 class Kind:
     """What holds for each kind of cache."""
 
+    rounds = 12
+
     def test_answers_are_those_of_a_plain_instance(self, plain, pair):
         for length in 1, 16, 50, 200:
             tokens = prompt(length, seed=length)
@@ -85,9 +87,9 @@ class Kind:
 
     def test_a_seeded_run_finds_no_wrong_row(self, pair, seeds):
         for seed in seeds:
-            wrong, counts = seeded_run(pair, seed)
+            wrong, counts = seeded_run(pair, seed, self.rounds)
             assert wrong == []
-            assert counts["requests"] > 10
+            assert counts["requests"] >= self.rounds
         for server in pair.prefill, pair.decode:
             server.flush()  # so no abort has left a page behind
 
@@ -230,7 +232,7 @@ def fails_alone(pair, rank):
 
 
 class TestWindow(Kind):
-    kind, prefill, decode, both = "window", {}, RADIX, {}
+    kind, prefill, decode, both = "window", {"dp_size": 2}, RADIX, {}
 
     @pytest.mark.parametrize("mode", ["guarded", "without hooks"])
     def test_no_prompt_gets_a_window_page_that_a_longer_one_never_received(self, pair, mode):
@@ -247,13 +249,16 @@ class TestMLA(Kind):
 
 class TestGatedDelta(Kind):
     kind, prefill, decode, both = "gdn", {"tp_size": 2}, RADIX, STATES
+    rounds = 4  # its kernels are slow on a CPU
 
     @pytest.mark.parametrize("mode", ["guarded", "without hooks"])
     def test_a_prompt_that_decode_has_cached_whole_still_gets_its_state(self, pair, mode):
         tokens = prompt(48, mode)
-        assert pair.is_right(tokens, rid=f"{mode} first")
-        status, text = pair.call(tokens, rid=f"{mode} again")[1]
-        assert (status == 200 and pair.model.gave(tokens, answer_of(status, text))) == (mode == "guarded")
+        tokens += pair.generate(tokens).tokens[:-1]  # decode keeps the state where a request ends
+        assert pair.is_right(prompt(20, "between"))
+        before = admitted(pair)
+        right = pair.is_right(tokens, rid=mode)
+        assert (right, admitted(pair) > before) == ((True, True) if mode == "guarded" else (False, False))
 
     def test_a_next_turn_fetches_only_its_new_rows_and_the_state(self, pair):
         tokens = prompt(48, "turns")
@@ -270,7 +275,7 @@ class TestPretrained:
         model = Model(
             snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"])
         )
-        options = {"skip_tokenizer_init": False, "plugins": ["kvferry"]}
+        options = {"skip_tokenizer_init": False, "skip_server_warmup": False, "plugins": ["kvferry"]}
         plain = launch(model, **options)
         pair, port = start_pair(launch, model, **options), free_port()
         command = [sys.executable, "-m", "sglang_router.launch_router", "--pd-disaggregation", "--host", "127.0.0.1"]
