@@ -19,7 +19,7 @@ from kvferry.engine.hosts.sglang.transfer.receiver import Receiver
 from kvferry.engine.hosts.sglang.transfer.requests import Handoffs
 from kvferry.engine.hosts.sglang.transfer.routes import BootstrapServer, Replica, Routes, register
 from kvferry.engine.hosts.sglang.transfer.sender import Sender
-from kvferry.engine.hosts.sglang.transfer.weights import Weights
+from kvferry.engine.hosts.sglang.weights import Weights
 from kvferry.transport.address import Tcp
 
 PAGE, PAGES, HEADS = 4, 32, 4

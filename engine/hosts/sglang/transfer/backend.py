@@ -45,6 +45,7 @@ CLASSES = {
 }
 
 _STATE_GROUPS = {"swa": WINDOW, "mamba": STATE}
+_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 log = logging.getLogger("kvferry")
 
@@ -97,13 +98,6 @@ def _open_receiver(original: Callable[..., Any], queue: Any, req: Any, is_reboot
     return entry
 
 
-def _end_offer_first(original: Callable[..., None], req: Any, **keywords: Any) -> None:
-    """Some ways out of the queue, such as a timeout, don't tell the sender. An offer must not outlive its pages."""
-    if isinstance(req.disagg_kv_sender, Sender):
-        req.disagg_kv_sender.clear()
-    original(req, **keywords)
-
-
 def _guard_radix_cache(queue: Any, pool: KVPool) -> None:
     """Decode's radix cache shares whole pages, so a request must hold none that its transfer leaves unwritten."""
     if STATE in pool.block_rows:
@@ -148,9 +142,7 @@ def _make_manager(original: Callable[[Any], Any], queue: Any) -> Manager:
         timeout_s=settings.engine["timeout_s"],
         kv_args=kv_args,
     )
-    if isinstance(queue, PrefillBootstrapQueue):
-        wrap(scheduler.request_retirer, "release", _end_offer_first)
-    elif context.get_disagg().disaggregation_decode_enable_radix_cache:
+    if isinstance(queue, DecodePreallocQueue) and context.get_disagg().disaggregation_decode_enable_radix_cache:
         _guard_radix_cache(queue, pool)
     publish_metrics(engine, rank)
     if rank.number == 0:
@@ -168,11 +160,9 @@ def _read_pool(scheduler: Any, kv_args: Any, state_groups: list[str], shard: Sha
 
 
 def _register(manager: Manager) -> None:
-    engine, serving, first_node = manager.engine, context.get_serving(), context.get_parallel().dist_init_addr
-    host = NetworkAddress.parse(first_node).host if context.get_parallel().nnodes > 1 else serving.host
-    server = Tcp(
-        {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), context.get_disagg().disaggregation_bootstrap_port
-    )
+    engine, serving, parallel = manager.engine, context.get_serving(), context.get_parallel()
+    host = NetworkAddress.parse(parallel.dist_init_addr).host if parallel.nnodes > 1 else serving.host
+    server = Tcp(_LOOPBACK.get(host, host), context.get_disagg().disaggregation_bootstrap_port)
     assert engine.incarnation is not None
     replica = Replica(manager.rank.replica, manager.replicas, engine.address, engine.incarnation, serving.port)
     register(server, replica, manager.timeout_s)
