@@ -196,7 +196,10 @@ class TestFull(Kind):
         assert new.gave(tokens, pair.generate(tokens))
         for server in pair.prefill, pair.decode:
             load(server, pair.model)
-        assert pair.is_right(tokens)
+        decode = pair.decode.open("/generate", body := pair.body(tokens))
+        time.sleep(1)  # its claim comes before prefill has had any request
+        assert pair.prefill.call("/generate", body)[0] == 200
+        assert pair.model.gave(tokens, answer_of(*read(decode)))
 
     def test_prefill_is_killed_under_load_and_restarted(self, pair, launch):
         before, prompts = admitted(pair), [prompt(400, f"load {number}") for number in range(16)]

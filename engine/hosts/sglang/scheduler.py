@@ -82,6 +82,9 @@ def watch_weights(scheduler: Any, engine: BlockingEngine, rank: WorkerRank) -> W
         if name == "update_weights_from_disk" and result.success:
             load_format = request.load_format or context.get_model().load_format
             weights.reloaded(checkpoint_of(request.model_path, config.revision, load_format))
+        # A session may take hundreds of calls, and weights that are released can't be read.
+        if updater._session is None and "weights" not in updater.offload_tags:  # noqa: SLF001
+            weights.rename()
         return result
 
     def reset(original: Callable[[], None]) -> None:

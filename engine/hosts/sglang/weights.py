@@ -14,10 +14,7 @@ _CHANGING = "weights that are being updated"
 
 
 class Weights:
-    """Every rank makes the same calls. `digest` reads this rank's weights, and `version` is SGLang's for them.
-
-    An update may take hundreds of calls, so the weights are read only when the next request comes.
-    """
+    """Every rank makes the same calls. `digest` reads this rank's weights, and `version` is SGLang's for them."""
 
     def __init__(
         self,
@@ -47,14 +44,18 @@ class Weights:
     def flushed(self) -> None:
         self._cached_under.clear()
 
-    def refresh(self) -> None:
-        """Call for each new request, whose KV the radix cache may keep."""
+    def rename(self) -> None:
+        """Call when an update is complete. A peer's claim can come before this instance's own next request."""
         if self._engine.pool.spec.model == _CHANGING:
             self._names.written(self._gather(secrets.token_hex())[0])
             ranks = self._gather(self._digest())
             if self._reloaded is not None:
                 self._names.reloaded(self._reloaded, ranks)
             self._engine.change_weights(self._names.name(ranks, self._version()))
+
+    def refresh(self) -> None:
+        """Call for each new request, whose KV the radix cache may keep."""
+        self.rename()
         if self._caches:
             self._cached_under.add(self._engine.pool.spec.model)
 
