@@ -17,6 +17,7 @@ pytestmark = [pytest.mark.sglang, pytest.mark.timeout(1200)]
 RADIX = {"disaggregation_decode_enable_radix_cache": True}
 STATES = {"max_mamba_cache_size": 96, "mamba_radix_cache_strategy": "no_buffer", "page_size": 1}
 SMALL_CHUNKS = {"chunk_bytes": 1 << 16}
+TCP_WITH_SECRET = {"settings": SMALL_CHUNKS | {"transport": "tcp"}, "environment": {"KVFERRY_SECRET": "test" * 8}}
 BOUNDARIES = 1, 2, 15, 16, 17, 31, 32, 33, 47, 48, 49, 63, 64, 65, 79, 80, 95, 96, 111, 127, 128, 129, 160, 200
 
 
@@ -244,7 +245,7 @@ class TestWindow(Kind):
 
 
 class TestMLA(Kind):
-    kind, prefill, decode, both = "mla", {}, RADIX | {"tp_size": 2}, {"settings": SMALL_CHUNKS | {"transport": "tcp"}}
+    kind, prefill, decode, both = "mla", {"optimistic_prefill_attempts": 1}, RADIX | {"tp_size": 2}, TCP_WITH_SECRET
 
     def test_damage_on_one_rank_fails_the_request_on_both(self, pair):
         fails_alone(pair, rank=1)

@@ -75,7 +75,7 @@ def watch_weights(scheduler: Any, engine: BlockingEngine, rank: WorkerRank) -> W
     )
 
     def write(name: str, original: Callable[[Any, Any], Any], updater: Any, request: Any) -> Any:
-        if name == "check_weights" and request.action != "reset_tensors":
+        if _spares_weights(name, request):
             return original(updater, request)
         weights.changing()
         result = original(updater, request)
@@ -95,6 +95,12 @@ def watch_weights(scheduler: Any, engine: BlockingEngine, rank: WorkerRank) -> W
         wrap(SchedulerWeightUpdaterManager, name, partial(write, name))
     wrap(scheduler.tree_cache, "reset", reset)
     return weights
+
+
+def _spares_weights(name: str, request: Any) -> bool:
+    if name == "resume_memory_occupation":
+        return bool(request.tags) and "weights" not in request.tags
+    return name == "check_weights" and request.action != "reset_tensors"
 
 
 def publish_metrics(engine: BlockingEngine, rank: WorkerRank) -> None:
