@@ -36,11 +36,8 @@ def save(scheduler, request, role):
     if not request.rid.startswith("rows"):
         return
     requests, pool = scheduler.req_to_token_pool, scheduler.token_to_kv_pool_allocator.get_kvcache()
-    length, config = (
-        len(request.origin_input_ids),
-        json.loads(Path(scheduler.model_config.model_path, "config.json").read_text()),
-    )
-    slots, rows = requests.req_to_token[request.kv.req_pool_idx, :length].long(), {}
+    config = json.loads(Path(scheduler.model_config.model_path, "config.json").read_text())
+    slots, rows = requests.req_to_token[request.kv.req_pool_idx, : len(request.origin_input_ids)].long(), {}
     for layer, kind in enumerate(config.get("layer_types") or ["full"] * config["num_hidden_layers"]):
         if kind == "linear_attention":
             state, index = pool.mamba_pool.mamba_cache, config["layer_types"][:layer].count(kind)

@@ -103,7 +103,8 @@ def _guard_radix_cache(queue: Any, pool: KVPool) -> None:
     if STATE in pool.block_rows:
         wrap(decode, "match_kv_cache", _match_less_than_all)
     if WINDOW in pool.block_rows:
-        if not 1 < pool.block_rows[WINDOW] <= (window := pool.spec.group(WINDOW).tokens):
+        window = pool.spec.group(WINDOW).tokens
+        if not 1 < pool.block_rows[WINDOW] <= window:
             raise ValueError(
                 f"with a sliding window, kvferry supports --disaggregation-decode-enable-radix-cache only if "
                 f"--page-size is from 2 to {window}: decode would cache window pages that it never received"
