@@ -7,13 +7,13 @@ import os
 import random
 import re
 import signal
+import socket
 import subprocess
 import time
 from contextlib import closing, suppress
 from pathlib import Path
 
 from sglang_models import Answer
-from support import free_port
 
 import kvferry.engine
 
@@ -37,6 +37,7 @@ FLAGS = {
     "skip_tokenizer_init": True,
     "sleep_on_idle": True,
     "enable_metrics": True,
+    "admin_api_key": "dummy",  # without one, SGLang updates no weights
 }
 ENVIRONMENT = {
     "DO_NOT_TRACK": "1",
@@ -49,6 +50,7 @@ ENVIRONMENT = {
     "TORCHDYNAMO_DISABLE": "1",
     "TRITON_INTERPRET": "1",
 }
+HEADERS = {"Content-Type": "application/json", "Authorization": "Bearer dummy"}
 PLUGINS = {
     "kvferry": "kvferry.engine.hosts.sglang.plugin:register",
     "bugs": "sglang_bugs:register",
@@ -58,6 +60,15 @@ PLUGINS = {
 PARENT = "import signal, subprocess, sys; signal.signal(signal.SIGQUIT, print); sys.exit(subprocess.call(sys.argv[1:]))"
 
 _numbers = itertools.count()
+_ports = iter(range(random.SystemRandom().randrange(20_000, 30_000), 32_768))
+
+
+def free_port():
+    """A server binds its port long after it was chosen, so it is one that the system does not hand out."""
+    for port in _ports:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise RuntimeError("no port is free")
 
 
 def until(condition, timeout_s=WAIT_S):
@@ -108,7 +119,7 @@ class Process:
     def open(self, path, body=None):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=WAIT_S)
         data = None if body is None else json.dumps(body)
-        connection.request("GET" if body is None else "POST", path, data, {"Content-Type": "application/json"})
+        connection.request("GET" if body is None else "POST", path, data, HEADERS)
         return connection
 
     def call(self, path, body=None):
