@@ -130,23 +130,25 @@ class CopyQueue:
             self._arrived(copy, job, read) if read.done() else read.add_done_callback(partial(self._arrived, copy, job))
         elif isinstance(job, Gather) and job.offset is not None:
             target = Staged(self._outbound[job.area], job.offset)
-            work = partial(self._copier.gather, job, target)
+            work = partial(self._copier.with_margins, partial(self._copier.gather, job, target), job.margins)
             self._gate_new(
                 _Copy(job.key, CopyState.GATED, job.size_bytes, done, work, on_device=target.region.on_device)
             )
         else:
-            self._gate_new(_Copy(job.key, CopyState.GATED, job.size_bytes, done, partial(self._copier.digest, job)))
+            margins = job.margins if isinstance(job, Gather) else ()
+            work = partial(self._copier.with_margins, partial(self._copier.digest, job), margins)
+            self._gate_new(_Copy(job.key, CopyState.GATED, job.size_bytes, done, work))
 
     def submit(self, key: Key, work: Work, done: Callable[[Digests | None], None]) -> None:
         """Queue any work on a transfer's pages, for the thread."""
         self._gate_new(_Copy(key, CopyState.GATED, None, done, work))
 
-    async def digest_sample(self, arrival: Arrival) -> Digests | None:
+    async def digest_sample(self, arrival: Arrival, size_bytes: int = SAMPLE_BYTES) -> Digests | None:
         """Read a sender's sample as a scatter would read a chunk. If cancelled, the arrival is still released."""
         origin, ended = arrival.locate(), self._loop.create_future()
         assert isinstance(origin, Staged)
-        work = partial(self._copier.digest_sample, origin)
-        self._start(self._add(_Copy(_SAMPLES, CopyState.GATED, SAMPLE_BYTES, ended.set_result, work, arrival=arrival)))
+        work = partial(self._copier.digest_sample, origin, size_bytes)
+        self._start(self._add(_Copy(_SAMPLES, CopyState.GATED, size_bytes, ended.set_result, work, arrival=arrival)))
         digests: Digests | None = await asyncio.shield(ended)
         return digests
 

@@ -6,6 +6,7 @@ python tests/simulation/simulate.py --seeds 1234 --trace
 
 import argparse
 import gc
+import logging
 import multiprocessing
 import signal
 import sys
@@ -14,6 +15,7 @@ from collections import Counter
 from contextlib import suppress
 
 from sim_crowd import Crowd
+from sim_fleet import Fleet
 from sim_world import World
 from tqdm import tqdm
 
@@ -21,8 +23,8 @@ _BATCH = 250
 
 
 def world(seed, *, trace=False):
-    """Every tenth seed has peers that freeze for ever."""
-    return (Crowd if seed % 10 == 9 else World)(seed, trace=trace)
+    """Seeds that end in 6 or 7 fetch by content, and those that end in 9 have peers that freeze for ever."""
+    return {6: Fleet, 7: Fleet, 9: Crowd}.get(seed % 10, World)(seed, trace=trace)
 
 
 def simulate(seeds):
@@ -70,6 +72,7 @@ def main(argv=None):
 
 def _prepare():
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent prints the counts so far
+    logging.disable(logging.WARNING)  # of each block that has gone bad
     gc.freeze()  # or each full collection would walk all of torch
     gc.set_threshold(20_000)
 
