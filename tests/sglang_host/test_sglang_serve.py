@@ -3,15 +3,13 @@
 import json
 import random
 import re
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from sglang_models import Model, prompt
 from sglang_rows import wrong_rows
-from sglang_servers import PAGE_TOKENS, Pair, Process, answer_of, read, until
-from support import free_port
+from sglang_servers import Pair, answer_of, read
 
 pytestmark = [pytest.mark.sglang, pytest.mark.timeout(1200)]
 
@@ -104,7 +102,9 @@ def plain(request, launch, model):
 @pytest.fixture(scope="class")
 def pair(request, launch, model):
     kind = request.cls
-    return start_pair(launch, model, getattr(kind, "prefill", ()), getattr(kind, "decode", ()), **getattr(kind, "both", {}))
+    return start_pair(
+        launch, model, getattr(kind, "prefill", ()), getattr(kind, "decode", ()), **getattr(kind, "both", {})
+    )
 
 
 class TestFull(Kind):

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from sim_hosts import Fetcher, Request
-from sim_model import BLOCKS, Text, needed
+from sim_model import Text, needed
 from sim_process import STORE
 from sim_referee import Violation
 from sim_world import LAYOUTS, TIMEOUT_S, Side, World

@@ -1,0 +1,1 @@
+"""A storage back end for SGLang's hierarchical cache. Only `backend` imports SGLang."""
