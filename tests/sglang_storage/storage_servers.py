@@ -4,7 +4,8 @@ import json
 import tempfile
 from pathlib import Path
 
-from sglang_servers import PAGE_TOKENS, Server, answer_of, body_of, environment_for
+from sglang_servers import PAGE_TOKENS, Server, answer_of, body_of, environment_for, until
+from tier_servers import request
 
 BACKEND = {
     "backend_name": "kvferry",
@@ -36,6 +37,7 @@ class StorageServer(Server):
                 points.write("storage_bugs = storage_bugs:register\n")
             environment |= {"PYTHONPATH": str(site), "SGLANG_TEST_SWITCHES": str(self.switches)}
         flags = {
+            "admin_api_key": "dummy",
             "enable_hierarchical_cache": True,
             "hicache_ratio": 2,
             "hicache_mem_layout": layout,
@@ -60,6 +62,15 @@ class StorageServer(Server):
         self.flush()
         return outcome
 
+    def admin(self, method, path, **fields):
+        """The status and text."""
+        headers = {"Content-Type": "application/json", "Authorization": "Bearer dummy"}
+        response = request(self.port, method, path, json.dumps(fields), headers)
+        return response.status, response.body.decode()
+
+    def flush(self):
+        until(lambda: self.admin("POST", "/flush_cache")[0] == 200)
+
     def load(self, model, **fields):
-        status, text = self.call("/update_weights_from_disk", {"model_path": str(model.path), **fields})
+        status, text = self.admin("POST", "/update_weights_from_disk", model_path=str(model.path), **fields)
         assert status == 200, text

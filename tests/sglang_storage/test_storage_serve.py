@@ -64,10 +64,9 @@ def seeded_run(server, folder, seed, rounds=10):
 
 class TestFullAttention:
     @pytest.fixture(scope="class")
-    def server(self, launch, folder):
-        server = launch(Model.tiny("full", folder), bugs=True)
-        assert server.model.module
-        return server.ready()
+    @classmethod
+    def server(cls, launch, folder):
+        return launch(Model.tiny("full", folder), bugs=True).ready()
 
     def test_a_flushed_prompt_comes_back(self, server, folder):
         tokens, before = prompt(200, "back"), server.metric("kvferry_tokens_admitted_total")
@@ -97,7 +96,7 @@ class TestFullAttention:
         tokens = prompt(100, "control")
         right = server.generate(tokens)
         server.flush()
-        server.call("/hicache/storage-backend/clear", {})
+        server.admin("POST", "/hicache/storage-backend/clear")
         zero(*ending_at(save(server, folder, tokens), 64))
         (server.switches / "unchecked").touch()
         outcome = server.ask(tokens)
@@ -134,16 +133,15 @@ class TestFullAttention:
 
     def test_clearing_empties_the_store(self, server, folder):
         assert save(server, folder, tokens := prompt(50, "clear"))
-        assert server.call("/hicache/storage-backend/clear", {})[0] == 200
+        assert server.admin("POST", "/hicache/storage-backend/clear")[0] == 200
         assert not files(folder / "store")
         assert server.ask_afresh(tokens) == (True, 0)
 
     def test_it_cannot_join_a_running_server(self, server, folder):
-        assert request(server.port, "DELETE", "/hicache/storage-backend").status == 200
-        config = json.dumps(BACKEND | on_disk(folder / "store"))
-        body = json.dumps({"hicache_storage_backend": "dynamic", "hicache_storage_backend_extra_config_json": config})
-        response = request(server.port, "PUT", "/hicache/storage-backend", body, {"Content-Type": "application/json"})
-        assert response.status == 400 and b"can't join a running server" in response.body
+        assert server.admin("DELETE", "/hicache/storage-backend")[0] == 200
+        config = {"hicache_storage_backend_extra_config_json": json.dumps(BACKEND | on_disk(folder / "store"))}
+        status, text = server.admin("PUT", "/hicache/storage-backend", hicache_storage_backend="dynamic", **config)
+        assert status == 400 and "can't join a running server" in text
         assert server.ask(prompt(50, "clear")) == (True, 0)
 
 
@@ -161,7 +159,8 @@ class TestRestart:
 
 class TestWindows:
     @pytest.fixture(scope="class")
-    def server(self, launch, folder):
+    @classmethod
+    def server(cls, launch, folder):
         return launch(Model.tiny("window", folder)).ready()
 
     def test_a_damaged_window_is_a_miss_and_is_saved_again(self, server, folder):

@@ -20,7 +20,9 @@ from kvferry.engine.protocol.receive.ledger import Ledger
 
 def switch(file, owner, name, replacement):
     original, path = getattr(owner, name), Path(os.environ["SGLANG_TEST_SWITCHES"], file)
-    setattr(owner, name, lambda *arguments: replacement(original, *arguments) if path.exists() else original(*arguments))
+    setattr(
+        owner, name, lambda *arguments: replacement(original, *arguments) if path.exists() else original(*arguments)
+    )
 
 
 def layers(host):

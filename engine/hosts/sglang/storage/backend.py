@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import sglang
@@ -93,6 +94,7 @@ class Storage(HiCacheStorage):  # type: ignore[misc]
         # These are the two ways in which KV enters the radix cache.
         wrap(cache, "prefetch_from_storage", self._name_weights_first)
         wrap(scheduler, "run_batch", self._name_weights_first)
+        wrap(cache, "get_prefix_hash_values", partial(_with_own_keys, cache))
         cache.hicache_storage_pass_prefix_keys = True
         if rank.number == 0:
             log.info("kvferry verifies the pages that this instance stores, for %s", weights)
@@ -107,6 +109,11 @@ class Storage(HiCacheStorage):  # type: ignore[misc]
         for pages in self._pages.values():
             pages.use_weights(model)
         return original(*arguments, **keywords)
+
+
+def _with_own_keys(cache: Any, original: Callable[[Any], list[str]], node: Any) -> list[str]:
+    """A lookup goes on from a node's last page, but SGLang would pass only the keys of the node's ancestors."""
+    return [*original(node), *cache.tree_core.get_hash_values(node)]
 
 
 def _before(extra_info: Any) -> list[str]:

@@ -49,7 +49,7 @@ class StorageSettings(msgspec.Struct, frozen=True):
             raise ValueError(
                 f"give path and max_bytes for a folder, or url and options for a bucket, not {sorted(given)}"
             )
-        if any(map(_SECRET.search, self.options)) or urlsplit(self.url or "").password:
+        if _has_secret(self.options) or urlsplit(self.url or "").password:
             raise ValueError(
                 "SGLang shows its arguments in its log and /server_info: put credentials in the environment"
             )
@@ -59,6 +59,10 @@ class StorageSettings(msgspec.Struct, frozen=True):
             return DiskStore(self.path, spec, max_bytes=self.max_bytes)
         assert self.url is not None
         return ObjectStore(self.url, spec, **self.options)
+
+
+def _has_secret(options: object) -> bool:
+    return isinstance(options, dict) and any(_SECRET.search(str(k)) or _has_secret(v) for k, v in options.items())
 
 
 def empty(store: DiskStore | ObjectStore) -> None:
