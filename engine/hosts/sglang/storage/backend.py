@@ -102,7 +102,8 @@ class Storage(HiCacheStorage):  # type: ignore[misc]
 
     def _name_weights_first(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         """A page does not say which weights made it, so storage pauses while the radix cache may hold two kinds."""
-        was_paused, self._paused = self._paused, not self._weights.current()
+        self._weights.refresh()
+        was_paused, self._paused = self._paused, self._weights.mixed
         if self._paused and not was_paused:
             log.warning("kvferry's storage is paused: the radix cache has KV of earlier weights. Call /flush_cache")
         model = None if self._paused else self._pages["kv"].engine.pool.spec.model

@@ -6,8 +6,6 @@ import json
 import logging
 import os
 from collections.abc import Callable
-from functools import partial, wraps
-from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,24 +18,18 @@ from sglang.srt.disaggregation.decode import DecodePreallocQueue
 from sglang.srt.disaggregation.prefill import PrefillBootstrapQueue
 from sglang.srt.disaggregation.utils import KVClassType
 from sglang.srt.environ import envs
-from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
-from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 from sglang.srt.utils.network import NetworkAddress, get_local_ip_auto
 
-from kvferry.engine.api.blocking import BlockingEngine
-from kvferry.engine.hosts.common.metrics import Meter, Series
-from kvferry.engine.hosts.common.ranks import WorkerRank, join
+from kvferry.engine.hosts.common.ranks import join
 from kvferry.engine.hosts.common.settings import SECRET_VARIABLE, EngineSettings
-from kvferry.engine.hosts.common.weights import digest_models
-from kvferry.engine.hosts.sglang.identity import checkpoint_of, numerics_of, weights_of
-from kvferry.engine.hosts.sglang.layout import FULL, STATE, WINDOW, Layout
+from kvferry.engine.hosts.sglang.layout import FULL, STATE, WINDOW
+from kvferry.engine.hosts.sglang.scheduler import identify, own_rank, publish_metrics, read_layout, watch_weights, wrap
 from kvferry.engine.hosts.sglang.support import check_transfers
 from kvferry.engine.hosts.sglang.transfer.manager import Manager
 from kvferry.engine.hosts.sglang.transfer.receiver import Receiver
 from kvferry.engine.hosts.sglang.transfer.requests import Handoffs
 from kvferry.engine.hosts.sglang.transfer.routes import BootstrapServer, Replica, Routes, register
 from kvferry.engine.hosts.sglang.transfer.sender import Sender
-from kvferry.engine.hosts.sglang.transfer.weights import Weights
 from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.layout.shard import Shard
 from kvferry.transport.address import Tcp
@@ -53,17 +45,6 @@ CLASSES = {
 }
 
 _STATE_GROUPS = {"swa": WINDOW, "mamba": STATE}
-_WRITE_WEIGHTS = (
-    "update_weights_from_disk",
-    "update_weights_from_distributed",
-    "update_weights_from_tensor",
-    "update_weights_from_ipc",
-    "begin_weight_update",
-    "end_weight_update",
-    "plugin_weight_update",
-    "resume_memory_occupation",
-    "check_weights",
-)
 
 log = logging.getLogger("kvferry")
 
@@ -95,16 +76,10 @@ def check(server_args: Any) -> EngineSettings:
 
 def install() -> None:
     """SGLang gives a back end neither its scheduler nor its requests, so the queues hand those over."""
-    _wrap(PrefillBootstrapQueue, "_init_kv_manager", _make_manager)
-    _wrap(DecodePreallocQueue, "_init_kv_manager", _make_manager)
-    _wrap(PrefillBootstrapQueue, "create_sender", _open_sender)
-    _wrap(DecodePreallocQueue, "_create_receiver_and_enqueue", _open_receiver)
-
-
-def _wrap(owner: Any, name: str, hook: Callable[..., Any]) -> None:
-    """SGLang's own registry of hooks only logs one that it can't apply."""
-    original = getattr(owner, name)
-    setattr(owner, name, wraps(original)(lambda *arguments, **keywords: hook(original, *arguments, **keywords)))
+    wrap(PrefillBootstrapQueue, "_init_kv_manager", _make_manager)
+    wrap(DecodePreallocQueue, "_init_kv_manager", _make_manager)
+    wrap(PrefillBootstrapQueue, "create_sender", _open_sender)
+    wrap(DecodePreallocQueue, "_create_receiver_and_enqueue", _open_receiver)
 
 
 def _open_sender(original: Callable[..., None], queue: Any, req: Any, num_kv_heads: int) -> None:
@@ -112,7 +87,7 @@ def _open_sender(original: Callable[..., None], queue: Any, req: Any, num_kv_hea
     if isinstance(req.disagg_kv_sender, Sender):
         req.disagg_kv_sender.open(req)
     elif not req.skip_radix_cache_insert:  # this instance answers it alone, and keeps its KV
-        queue.kv_manager.weights.refresh()
+        queue.kv_manager.weights.current()
 
 
 def _open_receiver(original: Callable[..., Any], queue: Any, req: Any, is_rebootstrap: bool = False) -> Any:
@@ -129,24 +104,6 @@ def _end_offer_first(original: Callable[..., None], req: Any, **keywords: Any) -
     original(req, **keywords)
 
 
-def _guard_radix_cache(queue: Any, pool: KVPool) -> None:
-    """Decode's radix cache shares whole pages, so a request must hold none that its transfer leaves unwritten."""
-    if STATE in pool.block_rows:
-        _wrap(decode, "match_kv_cache", _match_less_than_all)
-    if WINDOW in pool.block_rows:
-        if not 1 < pool.block_rows[WINDOW] <= (window := pool.spec.group(WINDOW).tokens):
-            raise ValueError(
-                f"with a sliding window, kvferry supports --disaggregation-decode-enable-radix-cache only if "
-                f"--page-size is from 2 to {window}: decode would cache window pages that it never received"
-            )
-        _wrap(queue, "_keep_insert_boundary", _no_page_before_window)
-
-
-def _no_page_before_window(original: Callable[[], bool]) -> bool:
-    """Decode would allocate that page, which prefill does not send, and give it to a later and shorter prompt."""
-    return False
-
-
 def _match_less_than_all(
     original: Callable[..., Any], req: Any, cache: Any, tokens: Any, *, max_prefix_len: int | None, **keywords: Any
 ) -> Any:
@@ -156,31 +113,28 @@ def _match_less_than_all(
 
 
 def _make_manager(original: Callable[[Any], Any], queue: Any) -> Manager:
-    kv_args, scheduler, parallel = original(queue).kv_args, queue.scheduler, context.get_parallel()
+    kv_args, scheduler, rank = original(queue).kv_args, queue.scheduler, own_rank()
     settings = check(scheduler.server_args)
-    replica = parallel.attn_dp_rank if parallel.dp_size == 1 else parallel.dp_rank
-    rank = WorkerRank(parallel.attn_tp_rank, parallel.attn_tp_size, replica, parallel.attn_tp_group.all_gather_object)
     state_groups = [_STATE_GROUPS.get(kind.value, kind.value) for kind in kv_args.state_types]
     pool = _read_pool(scheduler, kv_args, state_groups, Shard(rank.number, rank.size), settings)
     engine = join(settings, pool, rank)
     manager = Manager(
         engine=engine,
         rank=rank,
-        replicas=parallel.num_dp_ranks,
+        replicas=context.get_parallel().num_dp_ranks,
         page_tokens=kv_args.page_size,
         state_groups=state_groups,
         handoffs=Handoffs(queue.metadata_buffers),
-        weights=_watch_weights(scheduler, engine, rank),
+        weights=watch_weights(scheduler, engine, rank),
         routes=Routes(beyond_loopback=settings.beyond_loopback),
         timeout_s=settings.engine["timeout_s"],
         kv_args=kv_args,
     )
     if isinstance(queue, PrefillBootstrapQueue):
-        _wrap(scheduler.request_retirer, "release", _end_offer_first)
-    elif context.get_disagg().disaggregation_decode_enable_radix_cache:
-        _guard_radix_cache(queue, pool)
-    if context.get_observability().enable_metrics:
-        _publish_metrics(engine, rank)
+        wrap(scheduler.request_retirer, "release", _end_offer_first)
+    elif STATE in state_groups:
+        wrap(decode, "match_kv_cache", _match_less_than_all)
+    publish_metrics(engine, rank)
     if rank.number == 0:
         if isinstance(queue, PrefillBootstrapQueue):
             _register(manager)
@@ -189,62 +143,10 @@ def _make_manager(original: Callable[[Any], Any], queue: Any) -> Manager:
 
 
 def _read_pool(scheduler: Any, kv_args: Any, state_groups: list[str], shard: Shard, settings: EngineSettings) -> KVPool:
-    config, model, allocator = scheduler.model_config, context.get_model(), scheduler.token_to_kv_pool_allocator
-    windows = kv_storage_of(scheduler.req_to_token_pool, allocator).retained_window_lengths()
-    layout = Layout(allocator.get_kvcache(), config, shard, max(windows.values(), default=None))
+    layout = read_layout(scheduler, shard)
     layout.require_all([(FULL, kv_args.kv_data_ptrs), *zip(state_groups, kv_args.state_data_ptrs, strict=True)])
-    if not (weights := settings.weights or weights_of(config.model_path, config.revision, model.load_format)):
-        raise ValueError(
-            f"can't tell which revision of the weights {config.model_path!r} holds: "
-            f'name it in {SETTINGS_VARIABLE}, like {{"weights": "llama-3-8b@r1"}}'
-        )
     device = torch.device("cpu") if scheduler.device == "cpu" else torch.device("cuda", kv_args.gpu_id)
-    return layout.pool(layout.spec(weights, numerics_of(config, model)), device)
-
-
-def _watch_weights(scheduler: Any, engine: BlockingEngine, rank: WorkerRank) -> Weights:
-    runner, config = scheduler.tp_worker.model_runner, scheduler.model_config
-    weights = Weights(
-        engine,
-        checkpoint_of(config.model_path, config.revision, context.get_model().load_format),
-        lambda: digest_models([runner.model], experts_move=resolved_view(scheduler.server_args).enable_eplb),
-        rank.gather,
-        lambda: context.get_serving().weight_version,
-        caches=not context.get_memory().disable_radix_cache,
-    )
-
-    def write(name: str, original: Callable[[Any, Any], Any], updater: Any, request: Any) -> Any:
-        if name == "check_weights" and request.action != "reset_tensors":
-            return original(updater, request)
-        weights.changing()
-        result = original(updater, request)
-        if name == "update_weights_from_disk" and result.success:
-            load_format = request.load_format or context.get_model().load_format
-            weights.reloaded(checkpoint_of(request.model_path, config.revision, load_format))
-        return result
-
-    def reset(original: Callable[[], None]) -> None:
-        original()
-        weights.flushed()
-
-    for name in _WRITE_WEIGHTS:
-        _wrap(SchedulerWeightUpdaterManager, name, partial(write, name))
-    _wrap(scheduler.tree_cache, "reset", reset)
-    return weights
-
-
-def _publish_metrics(engine: BlockingEngine, rank: WorkerRank) -> None:
-    """SGLang's /metrics adds up the series of all its processes."""
-    client = import_module("prometheus_client")
-    labels = {
-        "model_name": context.get_serving().served_model_name,
-        "engine_type": context.get_disagg().disaggregation_mode,
-        "dp_rank": rank.replica,
-    } | (context.get_observability().extra_metric_labels or {})
-    classes = {"counter": client.Counter, "gauge": client.Gauge, "histogram": client.Histogram}
-    series, meter = Series("sglang", list(labels), classes), Meter(engine, leads=rank.number == 0)
-    series.start(values := list(labels.values()))
-    engine.observe(lambda _: series.record(values, meter.take()))
+    return layout.pool(layout.spec(*identify(scheduler, settings.weights, SETTINGS_VARIABLE)), device)
 
 
 def _register(manager: Manager) -> None:

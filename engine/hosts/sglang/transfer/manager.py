@@ -42,15 +42,15 @@ class Manager:
     deferred_bootstrap: ClassVar = None
     enable_deferred_decode_kv_release: ClassVar = False  # no peer writes this rank's pages
 
-    def prepare(self) -> None:
-        """Call for each new request. An instance whose every transfer would fail stops, so that it can be replaced."""
-        if self.engine.broken:
-            raise RuntimeError("kvferry's ranks have lost each other, and can't verify transfers until they restart")
-        self.weights.refresh()
-
     def submit_prefill_recompute(self, receiver: Any, payload: dict[str, Any]) -> None:
         if self.rank.number == 0:
             receiver.recompute(payload)
 
     def states(self, indices: Sequence[Any] | None) -> dict[str, Any]:
         return dict(zip(self.state_groups, indices or (), strict=True))
+
+    @staticmethod
+    def replica_of(request: Any, replicas: int) -> int:
+        """The prefill replica that computes a request."""
+        named: int | None = request.disagg_prefill_dp_rank
+        return request.bootstrap_room % replicas if named is None else named

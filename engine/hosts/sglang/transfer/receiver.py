@@ -14,7 +14,7 @@ from typing import Any
 from kvferry.engine.extent import Extent
 from kvferry.engine.hosts.common.blocks import wipe
 from kvferry.engine.hosts.sglang.transfer.manager import Manager
-from kvferry.engine.hosts.sglang.transfer.requests import again, replica_of, salt_of, tables_of, transfer_id
+from kvferry.engine.hosts.sglang.transfer.requests import again, salt_of, tables_of, transfer_id
 from kvferry.engine.hosts.sglang.transfer.routes import Replica
 from kvferry.engine.hosts.sglang.transfer.transfer import Poll, Transfer, printable
 from kvferry.engine.layout.checks import require_int
@@ -39,14 +39,13 @@ class Receiver(Transfer):
 
     def open(self, request: Any, *, recomputed: bool) -> None:
         self._request, self._suffix = request, again(request) if recomputed else ""
-        self.kv_mgr.prepare()
         with self._failing_alone():
+            self.kv_mgr.weights.admit()
             port = require_int("bootstrap_port", request.bootstrap_port, 1, 65535)
             self._route = self.kv_mgr.routes.find(Tcp(str(request.bootstrap_host).strip("[]"), port))
 
     def init(self, prefill_dp_rank: int) -> None:
-        """Claim the offer now, if the route is known."""
-        self.poll()
+        """`poll` finds the replica."""
 
     def send_metadata(
         self, kv_indices: Any, aux_index: int, state_indices: Sequence[Any] | None, *, decode_prefix_len: int
@@ -101,11 +100,10 @@ class Receiver(Transfer):
             self._fail(f"kvferry: {server} did not compute the retracted request again: {error}")
 
     def _claim(self, replicas: list[Replica]) -> None:
-        number = replica_of(self._request, len(replicas))
+        number = self.kv_mgr.replica_of(self._request, len(replicas))
         replica = self._replica = replicas[require_int("disagg_prefill_dp_rank", number, 0, len(replicas) - 1)]
         self._peer, name = replica.address, transfer_id(self.bootstrap_room, self._request.rid + self._suffix)
         self._handle = self.kv_mgr.engine.receive(name, None, source=replica.address, incarnation=replica.incarnation)
-        self.kv_mgr.weights.require_flushed()
 
     def _deliver(self, verdict: Verdict) -> None:
         assert self._row is not None

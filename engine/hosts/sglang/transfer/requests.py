@@ -27,12 +27,6 @@ def transfer_id(room: int, rid: str) -> str:
     return f"{room}{suffix[0] if (suffix := _AGAIN.search(rid)) else ''}"
 
 
-def replica_of(request: Any, replicas: int) -> int:
-    """The prefill replica that computes a request."""
-    named: int | None = request.disagg_prefill_dp_rank
-    return request.bootstrap_room % replicas if named is None else named
-
-
 def salt_of(request: Any, length: int) -> bytes:
     """All that decides the KV besides the tokens. The length is in it, since a prefix has another first token."""
     media = request.multimodal_inputs.mm_items if request.multimodal_inputs else ()

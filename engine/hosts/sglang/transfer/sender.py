@@ -8,7 +8,7 @@ from typing import Any
 
 from kvferry.engine.extent import Extent
 from kvferry.engine.hosts.sglang.transfer.manager import Manager
-from kvferry.engine.hosts.sglang.transfer.requests import replica_of, salt_of, tables_of, transfer_id
+from kvferry.engine.hosts.sglang.transfer.requests import salt_of, tables_of, transfer_id
 from kvferry.engine.hosts.sglang.transfer.transfer import Poll, Transfer
 
 
@@ -23,17 +23,20 @@ class Sender(Transfer):
         self._asked = False
 
     def open(self, request: Any) -> None:
-        """A request that can't be served is offered too, so that its receiver hears of the end."""
-        manager, tokens = self.kv_mgr, request.origin_input_ids
+        manager, room, tokens = self.kv_mgr, self.bootstrap_room, request.origin_input_ids
         self._length = len(tokens)
-        manager.prepare()
         with self._failing_alone():
-            no_pages: dict[str, list[int]] = {group.name: [] for group in manager.engine.pool.spec.groups}
-            extent = Extent(tokens, no_pages, salt=salt_of(request, len(tokens)))
-            self._handle = manager.engine.send(transfer_id(self.bootstrap_room, request.rid), extent, ready=0)
-            manager.weights.require_flushed()
-            if (asked := replica_of(request, manager.replicas)) != (own := manager.rank.replica):
-                raise ValueError(f"decode will ask replica {asked}, and this is {own}: set disagg_prefill_dp_rank")
+            manager.weights.admit()
+            extent = Extent(
+                tokens,
+                {group.name: [] for group in manager.engine.pool.spec.groups},
+                salt=salt_of(request, len(tokens)),
+            )
+            self._handle = manager.engine.send(transfer_id(room, request.rid), extent, ready=0)
+            if (sought := manager.replica_of(request, manager.replicas)) != manager.rank.replica:
+                raise ValueError(
+                    f"decode will ask replica {sought}, not {manager.rank.replica}: set disagg_prefill_dp_rank"
+                )
 
     def pop_decode_prefix_len(self) -> int:
         """Every page is offered, and the receiver fetches those that it lacks."""

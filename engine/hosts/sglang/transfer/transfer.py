@@ -80,7 +80,7 @@ class Transfer:
         """An exception would stop the server."""
         try:
             yield
-        except (ValueError, TypeError, RuntimeError) as error:
+        except (ValueError, RuntimeError) as error:
             self._fail(f"kvferry: {printable(str(error))}")
 
 
