@@ -58,6 +58,11 @@ class Weights:
         if self._caches:
             self._cached_under.add(self._engine.pool.spec.model)
 
+    @property
+    def mixed(self) -> bool:
+        """Whether the radix cache may hold the KV of earlier weights."""
+        return len(self._cached_under) > 1
+
     def require_flushed(self) -> None:
-        if len(self._cached_under) > 1:
+        if self.mixed:
             raise ValueError("the radix cache has KV from before the weights changed: call /flush_cache")
