@@ -36,6 +36,7 @@ class StorageServer(Server):
             with next(site.glob("*.dist-info/entry_points.txt")).open("a") as points:
                 points.write("storage_bugs = storage_bugs:register\n")
             environment |= {"PYTHONPATH": str(site), "SGLANG_TEST_SWITCHES": str(self.switches)}
+        (config := self.switches / "storage.json").write_text(json.dumps(BACKEND | store))
         flags = {
             "admin_api_key": "dummy",
             "enable_hierarchical_cache": True,
@@ -44,7 +45,7 @@ class StorageServer(Server):
             "hicache_io_backend": "kernel" if layout == "page_first" else "direct",
             "hicache_storage_prefetch_policy": "wait_complete",
             "hicache_storage_backend": "dynamic",
-            "hicache_storage_backend_extra_config": json.dumps(BACKEND | store),
+            "hicache_storage_backend_extra_config": f"@{config}",
         }
         environment |= {"SGLANG_TEST_LAYOUT": layout}
         super().__init__(folder, model, plugins=plugins, environment=environment, **flags | options)

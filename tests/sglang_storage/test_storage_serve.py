@@ -43,7 +43,7 @@ def save(server, folder, tokens):
     return files(folder / "store") - before
 
 
-def seeded_run(server, folder, seed, rounds=10):
+def seeded_run(server, folder, seed, rounds=24):
     """Batches with shared prefixes and boundary lengths, between flushes and damage. Returns the tokens loaded."""
     rng, loaded = random.Random(seed), 0
     for turn in range(rounds):
@@ -57,7 +57,7 @@ def seeded_run(server, folder, seed, rounds=10):
         loaded += sum(tokens for _, tokens in outcomes)
         if rng.random() < 0.7:
             server.flush()
-            for path in rng.sample(stored := sorted(files(folder / "store")), len(stored) // 20):
+            for path in rng.sample(stored := sorted(files(folder / "store")), min(len(stored), 2)):
                 rng.choice(DAMAGES)(path)
     return loaded
 
@@ -124,9 +124,10 @@ class TestFullAttention:
     def test_storage_pauses_while_the_radix_cache_has_old_weights(self, server, folder):
         tokens, new = prompt(100, "unflushed"), Model.tiny("full", folder, seed=2)
         assert server.ask(tokens[:50]) == (True, 0)
+        before = len(server.log.read_text())
         server.load(new, flush_cache=False)
         assert server.ask(tokens, new) == (False, 0)  # SGLang was told to keep its cache
-        assert "storage is paused" in server.log.read_text()
+        assert "storage is paused" in server.log.read_text()[before:]
         assert server.ask_afresh(tokens[:50], new) == (True, 0)
         assert server.ask_afresh(tokens, new) == (True, 48)
         server.load(server.model)
