@@ -254,3 +254,7 @@ class TestRefusals:
         }
         for message, server in servers.items():
             assert message in server.refusal()
+
+    def test_an_untested_release_does_not_start(self, launch, folder):
+        server = launch(Model.tiny("full", folder), bugs=True, environment={"SGLANG_TEST_RELEASE": "1.0.2"})
+        assert "and this is 1.0.2" in server.refusal()

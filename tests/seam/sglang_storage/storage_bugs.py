@@ -6,11 +6,13 @@
 | `one_name` | Pages are stored under the name of the first weights, as SGLang's own keys would have it. |
 
 It also copies between the device and a `page_first` host pool, for which SGLang has only GPU kernels.
+SGLANG_TEST_RELEASE is a version for SGLang to report.
 """
 
 import os
 from pathlib import Path
 
+import sglang
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 
 from kvferry.engine.hosts.sglang.storage.pages import Pages
@@ -41,6 +43,7 @@ def to_device(host, device_pool, host_indices, device_indices, layer_id, io_back
 
 
 def register():
+    sglang.__version__ = os.environ.get("SGLANG_TEST_RELEASE", sglang.__version__)
     for owner, name in (Ledger, "clean"), (Ledger, "record"), (PeerFetch, "adds_up"):
         switch("unchecked", owner, name, lambda *_: True)
     switch("one_name", Pages, "use_weights", lambda original, pages, _: original(pages, pages._opened.spec.model))
