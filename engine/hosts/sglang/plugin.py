@@ -34,6 +34,15 @@ def _backend() -> Any:
 def _check_arguments(_: None, server_args: Any) -> None:
     if getattr(server_args, "disaggregation_transfer_backend", None) == NAME:
         _backend().check(server_args)
+    if getattr(server_args, "hicache_storage_backend", None) == "dynamic" and not server_args.enable_hierarchical_cache:
+        _refuse_unused_storage(server_args.hicache_storage_backend_extra_config)
+
+
+def _refuse_unused_storage(extra_config: str | None) -> None:
+    """SGLang would start without loading the back end, and say nothing."""
+    controller = import_module("sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller").HybridCacheController
+    if str(controller.parse_storage_backend_extra_config(extra_config)[0].get("module_path")).startswith(f"{NAME}."):
+        raise ValueError("kvferry's storage needs --enable-hierarchical-cache")
 
 
 def _add_member() -> Any:
