@@ -255,6 +255,9 @@ class TestRefusals:
         for message, server in servers.items():
             assert message in server.refusal()
 
-    def test_an_untested_release_does_not_start(self, launch, folder):
-        server = launch(Model.tiny("full", folder), bugs=True, environment={"SGLANG_TEST_RELEASE": "1.0.2"})
-        assert "and this is 1.0.2" in server.refusal()
+    def test_it_is_never_silently_off_or_untested(self, launch, folder):
+        model = Model.tiny("full", folder)
+        untested = launch(model, bugs=True, environment={"SGLANG_TEST_RELEASE": "1.0.2"})
+        unused = launch(model, plugins=["kvferry"], enable_hierarchical_cache=False)
+        assert "and this is 1.0.2" in untested.refusal()
+        assert "needs --enable-hierarchical-cache" in unused.refusal()
