@@ -20,10 +20,13 @@ if TYPE_CHECKING:
     from kvferry.engine.layout.spec import CacheSpec as CacheSpec
     from kvferry.engine.reuse.allocator import PoolExhausted as PoolExhausted
     from kvferry.engine.reuse.cache import PrefixCache as PrefixCache
+    from kvferry.engine.reuse.cache import Scrubbed as Scrubbed
+    from kvferry.engine.reuse.shared import SharedBlocks as SharedBlocks
     from kvferry.engine.sources.directory import Directory as Directory
     from kvferry.engine.sources.disk.store import DiskStore as DiskStore
     from kvferry.engine.sources.memory.store import MemoryStore as MemoryStore
     from kvferry.engine.sources.objects.store import ObjectStore as ObjectStore
+    from kvferry.engine.sources.peer_lookups import PeerLookups as PeerLookups
     from kvferry.engine.telemetry.metrics import Metrics as Metrics
     from kvferry.engine.telemetry.reporting import Report as Report
     from kvferry.engine.telemetry.timeline import Timeline as Timeline
@@ -47,12 +50,15 @@ _HOMES = {
     "MemoryStore": "sources.memory.store",
     "Metrics": "telemetry.metrics",
     "ObjectStore": "sources.objects.store",
+    "PeerLookups": "sources.peer_lookups",
     "PoolExhausted": "reuse.allocator",
     "PrefixCache": "reuse.cache",
     "RankGroup": "api.group",
     "Reason": "verdict",
     "Report": "telemetry.reporting",
+    "Scrubbed": "reuse.cache",
     "Shard": "layout.shard",
+    "SharedBlocks": "reuse.shared",
     "Timeline": "telemetry.timeline",
     "Verdict": "verdict",
 }
