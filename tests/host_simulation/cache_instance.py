@@ -7,8 +7,7 @@ from typing import NamedTuple
 import torch
 from toy_model import LayerRows, ToyRequest, WrongRow
 
-from kvferry.engine import DiskStore, Engine, Extent, KVPool, PoolExhausted, PrefixCache, RankGroup, Shard
-from kvferry.engine.reuse.shared import SharedBlocks
+from kvferry.engine import DiskStore, Engine, Extent, KVPool, PoolExhausted, PrefixCache, RankGroup, Shard, SharedBlocks
 from kvferry.transport.faults import KINDS, FaultPlan
 
 

@@ -8,9 +8,7 @@ from sharing_support import TOKENS, flip, open_instance, truth_of
 from support import RECURRENT, SPEC, WINDOWED, make_extent, make_pool, prompt, until
 from tiers.tier_servers import valkey_server
 
-from kvferry.engine import BlockingEngine, Directory, DiskStore, Engine, Extent, PrefixCache
-from kvferry.engine.reuse.shared import SharedBlocks
-from kvferry.engine.sources.peer_lookups import PeerLookups
+from kvferry.engine import BlockingEngine, Directory, DiskStore, Engine, Extent, PeerLookups, PrefixCache, SharedBlocks
 
 SECRET = "a secret that is long enough"
 
