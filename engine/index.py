@@ -219,7 +219,7 @@ def blame(differing: Sequence[CachedBlock], counters: Counter[str]) -> tuple[Rea
         return Reason.MISS, f"the block that ends at token {differing[0].tokens} was evicted during the read"
     detail = f"cached block {damaged[0].id}, which ends at token {damaged[0].tokens}, no longer equals its digests"
     if new := [block for block in damaged if not block.damaged]:
-        log.warning("%s; it is not sent, and its cache should drop it", detail)
+        log.warning("%s", detail)
     for block in new:
         block.damaged = True
         if block.on_damage is not None:

@@ -105,7 +105,7 @@ async def starter(cast):
 
 
 async def test_too_little_shared_memory_is_an_error_at_start(starter):
-    assert "can't make 184,549,376 bytes of shared memory" in await starter.with_memory(64 << 20)
+    assert "can't make 188,747,776 bytes of shared memory" in await starter.with_memory(64 << 20)
 
 
 async def test_too_few_descriptors_are_an_error_at_start(starter):
