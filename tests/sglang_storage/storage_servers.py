@@ -4,7 +4,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from sglang_servers import PAGE_TOKENS, Server, answer_of, body_of, environment_for, until
+from sglang_servers import PAGE_TOKENS, Server, answer_of, body_of, environment_for
 from tier_servers import request
 
 BACKEND = {
@@ -38,7 +38,6 @@ class StorageServer(Server):
             environment |= {"PYTHONPATH": str(site), "SGLANG_TEST_SWITCHES": str(self.switches)}
         (config := self.switches / "storage.json").write_text(json.dumps(BACKEND | store))
         flags = {
-            "admin_api_key": "dummy",
             "enable_hierarchical_cache": True,
             "hicache_ratio": 2,
             "hicache_mem_layout": layout,
@@ -68,9 +67,6 @@ class StorageServer(Server):
         headers = {"Content-Type": "application/json", "Authorization": "Bearer dummy"}
         response = request(self.port, method, path, json.dumps(fields), headers)
         return response.status, response.body.decode()
-
-    def flush(self):
-        until(lambda: self.admin("POST", "/flush_cache")[0] == 200)
 
     def load(self, model, **fields):
         status, text = self.admin("POST", "/update_weights_from_disk", model_path=str(model.path), **fields)
