@@ -84,10 +84,10 @@ class BlockIndex:
         """Every block ends at a multiple of this."""
         self.step = math.lcm(*self.block_tokens.values())
         """Every group has a block's edge at each multiple of this."""
-        self.columns = lru_cache(1024)(partial(_columns, pool.spec, pool.shard))
         self.damaged: deque[CachedBlock] = deque(maxlen=1024)
         """The blocks that were last found damaged."""
         self._note_damage = self.damaged.append
+        self.columns = lru_cache(1024)(partial(_columns, pool.spec, pool.shard))
         self._by_tag: dict[tuple[str, bytes], CachedBlock] = {}
         self._by_id: dict[tuple[str, int], CachedBlock] = {}
 
