@@ -7,6 +7,9 @@ quietly reconnect.
 from __future__ import annotations
 
 import itertools
+import logging
+import math
+import time
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -27,6 +30,9 @@ SILENCE_S = 15
 """A TCP peer whose kernel does not answer for this long is lost. The probes are the kernel's, and cost no CPU here."""
 
 _START_DESCRIPTORS = 12
+_WARN_EVERY_S = 60  # anybody can call, and must not fill the log
+
+log = logging.getLogger("kvferry")
 
 Heard = TypeVar("Heard", contravariant=True)
 
@@ -58,7 +64,8 @@ class ControlSockets(Generic[M]):
         self._links: dict[bytes, int] = {}
         self._identities: dict[int, bytes] = {}
         self._numbers = itertools.count(1)
-        self.frames_dropped = 0
+        self.frames_dropped = self.wrong_secrets = 0
+        self._warned_s = -math.inf
         _require_descriptors(listener)
         self._sockets = ZmqSockets(events.idle, SILENCE_S)
         try:
@@ -141,6 +148,15 @@ class ControlSockets(Generic[M]):
     def left(self, identity: bytes) -> None:
         if identity in self._links:
             self.cut(self._links[identity], CLOSED)
+
+    def wrong_secret(self) -> None:
+        self.wrong_secrets += 1
+        if (now_s := time.monotonic()) >= self._warned_s + _WARN_EVERY_S:
+            self._warned_s = now_s
+            cause = "has a `secret`, and this engine has none" if self._keys is None else "lacks this engine's `secret`"
+            log.warning(
+                "turned away a caller of %s that %s (%d so far)", self._listener.address, cause, self.wrong_secrets
+            )
 
     def check_callers(self) -> None:
         for link in list(self._identities):

@@ -14,6 +14,9 @@ class CallerEvents(Protocol):
 
     def left(self, identity: bytes) -> None: ...
 
+    def wrong_secret(self) -> None:
+        """A caller was turned away, since it has another secret or only one side has one."""
+
     def check_callers(self) -> None:
         """One may have left. A send to it would fail."""
 

@@ -8,6 +8,7 @@ import socket
 from collections.abc import Iterable, Sequence
 
 import zmq
+from zmq.utils.monitor import parse_monitor_message
 
 from kvferry.transport.address import REST_S, Listener, Tcp
 from kvferry.transport.channel.callers import CallerEvents
@@ -17,6 +18,8 @@ from kvferry.transport.security import ZAP_ADDRESS, Keys
 
 _PROBE_GAPS_S = 0.0, 0.02, 0.1, 0.4, 1.5
 _SPARE_DESCRIPTORS = 8
+_EVENTS = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+_WRONG_SECRET = zmq.PROTOCOL_ERROR_ZMTP_CRYPTOGRAPHIC, zmq.PROTOCOL_ERROR_ZMTP_MECHANISM_MISMATCH
 
 
 class RouterCallers:
@@ -33,7 +36,7 @@ class RouterCallers:
             gate = sockets.open(zmq.REP, lambda: gate.send_multipart(keys.answer(gate.recv_multipart())))
             gate.bind(ZAP_ADDRESS)
             sockets.drain(gate)
-        self._monitor = sockets.monitor(router, zmq.EVENT_DISCONNECTED, self._read_disconnect)
+        self._monitor = sockets.monitor(router, _EVENTS, self._read_event)
         self._relay = self._spares = None
         if isinstance(listener.address, Tcp):
             router.ipv6 = ":" in listener.address.host
@@ -62,10 +65,13 @@ class RouterCallers:
         if self._relay is not None:
             await self._relay.wait_closed()
 
-    def _read_disconnect(self) -> None:
+    def _read_event(self) -> None:
         """A ROUTER does not say who left. A send to that peer fails, once its last frames have been read."""
-        self._monitor.recv_multipart()
-        self._probe_after(_PROBE_GAPS_S)
+        event = parse_monitor_message(self._monitor.recv_multipart())
+        if event["event"] == zmq.EVENT_DISCONNECTED:
+            self._probe_after(_PROBE_GAPS_S)
+        elif event["value"] in _WRONG_SECRET:
+            self._events.wrong_secret()
 
     def _probe_after(self, gaps_s: Sequence[float]) -> None:
         """One at a time, so that a stall can't spend them all before ZeroMQ's own thread has caught up."""
