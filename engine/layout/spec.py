@@ -136,7 +136,17 @@ class CacheSpec:
         """The first field that keeps two specs from exchanging KV, with this spec's value and the other's."""
         mine, theirs = self._identity(), other._identity()
         differing = (name for name in mine | theirs if mine.get(name) != theirs.get(name))
-        return next(((name, mine.get(name), theirs.get(name)) for name in differing), None)
+        if (name := next(differing, None)) is None:
+            return None
+        field, _, buffer = name.partition(" of ")
+        if field in ("width", "kind"):  # an opaque row is a whole block, so its width follows from the block size
+            own, others = self._group_of(buffer), other._group_of(buffer)
+            if own.kind == others.kind == "opaque" and own.tokens != others.tokens:
+                return "block size", own.tokens, others.tokens
+        return name, mine.get(name), theirs.get(name)
+
+    def _group_of(self, buffer_name: str) -> Group:
+        return self.group(next(buffer.group for buffer in self.buffers if buffer.name == buffer_name))
 
     def _identity(self) -> dict[str, object]:
         fields: dict[str, object] = {"model": self.model, "encoding": self.encoding, "layers": self.layers}
