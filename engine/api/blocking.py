@@ -122,21 +122,30 @@ class BlockingEngine:
         ready: int | None = None,
         to: Store | None = None,
         after: torch.cuda.Event | None = None,
+        label: str | None = None,
     ) -> BlockingHandle:
         """See `Engine.send`. Returns at once."""
-        send = partial(self._engine.send, id, extent, meta=meta, ready=ready, to=to, after=after)
+        send = partial(self._engine.send, id, extent, meta=meta, ready=ready, to=to, after=after, label=label)
         return self._thread.call(lambda: BlockingHandle(self._thread, send()), ordered=True)
 
     def receive(
-        self, id: str, extent: Extent | None, *, source: str | Store, incarnation: str | None = None
+        self,
+        id: str,
+        extent: Extent | None,
+        *,
+        source: str | Store,
+        incarnation: str | None = None,
+        label: str | None = None,
     ) -> BlockingHandle:
         """See `Engine.receive`. Returns at once."""
-        receive = partial(self._engine.receive, id, extent, source=source, incarnation=incarnation)
+        receive = partial(self._engine.receive, id, extent, source=source, incarnation=incarnation, label=label)
         return self._thread.call(lambda: BlockingHandle(self._thread, receive()), ordered=True)
 
-    def fetch(self, id: str, extent: Extent, *, sources: Iterable[str | Store | Directory]) -> BlockingHandle:
+    def fetch(
+        self, id: str, extent: Extent, *, sources: Iterable[str | Store | Directory], label: str | None = None
+    ) -> BlockingHandle:
         """See `Engine.fetch`. Returns at once."""
-        fetch = partial(self._engine.fetch, id, extent, sources=sources)
+        fetch = partial(self._engine.fetch, id, extent, sources=sources, label=label)
         return self._thread.call(lambda: BlockingHandle(self._thread, fetch()), ordered=True)
 
     def scrub(self, cache: PrefixCache) -> Scrubbed:

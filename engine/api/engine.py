@@ -26,6 +26,7 @@ from kvferry.engine.telemetry.reporting import Report
 from kvferry.transport.threads import wait_uncancellable
 
 INCARNATION = re.compile("[0-7][0-9a-f]{15}")  # text, since a JSON parser may round so large a number
+_LABEL_CHARS = 200  # a longer one is cut and not refused, since a client may have chosen it
 
 
 class Engine:
@@ -99,6 +100,7 @@ class Engine:
         ready: int | None = None,
         to: Store | None = None,
         after: torch.cuda.Event | None = None,
+        label: str | None = None,
     ) -> Handle:
         """Offer an extent to whoever receives this id, or save its valid prefix `to` a store.
 
@@ -107,15 +109,26 @@ class Engine:
 
         A GPU's pages are read after all that this thread's stream holds now. To wait for less, record an event once
         the step that writes them is queued, and pass it as `after`.
+
+        `label` names the transfer in this engine's logs and reports, such as by the host's own request id.
         """
         transfers, packed = self._lifetime.running(), pack_meta(meta)
         if to is not None and (ready is not None or meta is not None):
             raise ValueError("a send to a store takes neither `ready` nor `meta`")
         transfer = ActiveTransfer(_key(Role.SEND, id)) if to is None else _with_store(_key(Role.SEND, id), to)
+        transfer.label = _label(label)
         transfers.send(transfer, owner_of(extent), ready, packed, after)
         return Handle(self._lifetime, transfer)
 
-    def receive(self, id: str, extent: Extent | None, *, source: str | Store, incarnation: str | None = None) -> Handle:
+    def receive(
+        self,
+        id: str,
+        extent: Extent | None,
+        *,
+        source: str | Store,
+        incarnation: str | None = None,
+        label: str | None = None,
+    ) -> Handle:
         """Fetch what an extent lacks from a sender's address, or from a store.
 
         Without an extent the request is queued: it keeps the offer's lease alive until `handle.start` or `cancel`.
@@ -125,10 +138,13 @@ class Engine:
         if isinstance(source, str):
             check_address(source)
         transfer = ActiveTransfer(key, source) if isinstance(source, str) else _with_store(key, source)
+        transfer.label = _label(label)
         transfers.receive(transfer, None if extent is None else owner_of(extent), _incarnation(incarnation))
         return Handle(self._lifetime, transfer)
 
-    def fetch(self, id: str, extent: Extent, *, sources: Iterable[str | Store | Directory]) -> Handle:
+    def fetch(
+        self, id: str, extent: Extent, *, sources: Iterable[str | Store | Directory], label: str | None = None
+    ) -> Handle:
         """Get the longest prefix that any source holds, each part from the first source that has it.
 
         A source is a store, the address of an engine that shares its cache, or a directory of such engines. No peer
@@ -138,6 +154,7 @@ class Engine:
             self._lifetime.running(),
             ActiveTransfer(_key(Role.RECEIVE, id), sources=checked_sources(sources, Store, Directory)),
         )
+        transfer.label = _label(label)
         transfers.fetch(transfer, owner_of(extent))
         return Handle(self._lifetime, transfer)
 
@@ -180,6 +197,12 @@ def _key(role: Role, transfer_id: str) -> Key:
     if not 0 < (size := len(transfer_id.encode())) <= MAX_ID_BYTES:
         raise ValueError(f"an id has 1 to {MAX_ID_BYTES} bytes, not {size}")
     return Key(role, transfer_id)
+
+
+def _label(label: str | None) -> str | None:
+    if label is not None and not isinstance(label, str):
+        raise TypeError(f"a label is a string, not {type(label).__name__}")
+    return label and label[:_LABEL_CHARS]
 
 
 def _incarnation(text: str | None) -> int | None:

@@ -59,8 +59,9 @@ class Handle:
         if transfer.verdict is None:
             self._lifetime.running().start(transfer, owner)
         else:
-            owner.snapshot(self._lifetime.pool)  # a wrong extent is refused all the same
+            snapshot = owner.snapshot(self._lifetime.pool)  # a wrong extent is refused all the same
             owner.untouched(transfer.verdict)
+            self._lifetime.reporter.count_tokens(transfer.verdict, range(snapshot.valid, len(snapshot.prompt)))
             transfer.started = True
 
     def advance(

@@ -87,6 +87,7 @@ class Parts:
             "pending": len(self.transfers.pending),
             "faults_injected": 0 if self.faults is None else self.faults.count,
             "connections_refused": self.connections.refused(),
+            "wrong_secrets": self.sockets.wrong_secrets,
             "staging_bytes": sum(arena.size_bytes for arena in arenas),
             "staging_used_bytes": sum(arena.used_bytes for arena in arenas),
         }

@@ -32,6 +32,7 @@ class ActiveTransfer:
     store: Store | None = None
     sources: Sequence[str | Store | Directory] = ()
     """Those of a fetch, which has neither a `peer` nor a `store`."""
+    label: str | None = None
     started: bool = False
     """Whether it was given an extent. Only a queued receive was not."""
     hold: Hold | None = None

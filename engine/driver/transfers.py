@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import itertools
+import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -31,6 +32,8 @@ from kvferry.engine.sources.server import StoreServer
 from kvferry.engine.sources.tail import copy_tail
 from kvferry.engine.telemetry.reporting import Reporter
 from kvferry.engine.verdict import Reason, Verdict
+
+log = logging.getLogger("kvferry")
 
 
 class Transfers:
@@ -181,8 +184,9 @@ class Transfers:
             tokens = snapshot.valid if snapshot is not None and receiving else 0
             transfer.started = owner is not None
             verdict = self._end(transfer, Outcome(tokens, Reason.DUPLICATE_ID, "this engine has used the id before"))
-            if owner is not None and receiving:
+            if owner is not None and snapshot is not None and receiving:
                 owner.untouched(verdict)
+                self._reporter.count_tokens(verdict, range(tokens, len(snapshot.prompt)))
             return False
         if owner is not None and snapshot is not None:
             snapshot = self._hold(transfer, owner, snapshot)
@@ -247,7 +251,10 @@ class Transfers:
                 lacked = range(hold.snapshot.valid, len(hold.snapshot.prompt))
             else:
                 hold.owner.sent()
-        self._reporter.finished(transfer.key, transfer.peer, verdict, lacked, finish)
+        self._reporter.finished(transfer.key, transfer.label, transfer.peer, verdict, lacked, finish)
+        if reason is Reason.TIMEOUT and self._node.asked_in_vain(transfer.key.id):
+            swapped = "a peer has asked this engine for %r, which it receives and never sent: are the roles swapped?"
+            log.warning(swapped, transfer.key.id)
         transfer.end(verdict, None if finish is None else finish.number)
         return verdict
 

@@ -127,6 +127,7 @@ class SourceUse:
     seconds: float = 0.0
     bad_blocks: int = 0
     failed: bool = False
+    trouble: str = ""
 
 
 class Finish(NamedTuple):
@@ -139,6 +140,7 @@ class Finish(NamedTuple):
     history: list[tuple[State, float]]
     arrived: Sequence[Arrived] = ()
     sources: Sequence[SourceUse] = ()
+    receiver: str = ""
 
 
 class Settled(NamedTuple):

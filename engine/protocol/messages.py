@@ -5,6 +5,7 @@ from __future__ import annotations
 from enum import StrEnum
 from typing import NamedTuple, TypeAlias
 
+from kvferry.engine.extent import Prompt
 from kvferry.engine.verdict import Evidence, Reason
 from kvferry.transport.codec import Array, Codec, Count, Record, Seconds, Text
 
@@ -54,7 +55,9 @@ class Outcome(NamedTuple):
 
 
 class Hello(Record, frozen=True, tag=1):
-    """Opens a link."""
+    """Opens a link. `address` is that of the caller's group, and serves only to name it in logs."""
+
+    address: Text = ""
 
 
 class Claim(Record, frozen=True, tag=2):
@@ -82,6 +85,11 @@ class Span(NamedTuple):
     cell: Count
 
 
+def salt_tag(prompt: Prompt) -> bytes:
+    """Enough to tell two salts apart in a message, and too little to identify one."""
+    return prompt.key(0)[:2]
+
+
 class Fetch(Record, frozen=True, tag=3):
     """Claim an offer and ask for spans of it. `key` is the chained hash of the salt and the first `tokens`."""
 
@@ -94,6 +102,8 @@ class Fetch(Record, frozen=True, tag=3):
     area: Area
     chunk_bytes: Count
     spans: Array[Span]
+    salt_tag: bytes = b""
+    """Lets the sender say whether it is the salt that differs, if the keys do."""
 
 
 class Ack(Record, frozen=True, tag=4):
@@ -130,7 +140,7 @@ class Find(Record, frozen=True, tag=7):
 class Read(Fetch, frozen=True, tag=8):
     """A fetch of shared blocks. Its `key` has the whole key for each tag of a `Find`, up to `tokens`."""
 
-    have: Count
+    have: Count = 0
 
 
 class EndRead(Record, frozen=True, tag=9):

@@ -82,6 +82,11 @@ class Node:
     def used(self, key: Key) -> bool:
         return key in self.transfers or key in self._used
 
+    def asked_in_vain(self, transfer_id: str) -> bool:
+        """Whether a receiver waits, or has given up waiting, for an offer that this rank has not made."""
+        key = Key(Role.SEND, transfer_id)
+        return not self.used(key) and (transfer_id in self.server.parked or key in self.barrier.decisions)
+
     def fetching(self, key: Key) -> bool:
         """It changes nothing, so any thread may ask."""
         offer = self.transfers.get(key)

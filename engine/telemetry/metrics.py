@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from kvferry.engine.telemetry.reporting import Observable, Report
+from kvferry.engine.telemetry.reporting import TOKEN_OUTCOMES, Observable, Report
 from kvferry.engine.verdict import Reason
 
 if TYPE_CHECKING:
@@ -20,18 +20,26 @@ MAX_PEERS = 64
 
 _BUCKETS_S = 0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30
 _OUTCOMES = "verified", *(reason.value for reason in Reason)
+_PLAIN = (
+    *("frames_dropped", "connections_refused", "wrong_secrets"),
+    *("files_damaged", "blocks_damaged", "blocks_evicted_in_read"),
+)
 
 # A name that ends in _total is a counter, and the others are gauges.
 _FAMILIES = {
     "transfers_total": ("Finished transfers, by their verdict's reason", "role", "reason"),
     "repairs_total": ("Repairs in the verdicts of finished transfers", "role"),
     "bytes_total": ("Bytes of KV that this rank moved, repairs included", "direction"),
-    "tokens_total": ("Tokens that receives set out to fetch, by whether the verdict admitted them", "outcome"),
+    "tokens_total": ("Tokens that receives set out to fetch, by what became of them", "outcome"),
     "frames_dropped_total": ("Frames that were malformed or out of place",),
     "connections_refused_total": ("Connections to a data plane that were turned away",),
+    "wrong_secrets_total": ("Callers that did not have this engine's secret",),
     "files_damaged_total": ("Files of a store that were found missing or damaged",),
     "blocks_damaged_total": ("Cached blocks of this rank that were found to differ from their digests",),
     "blocks_evicted_in_read_total": ("Shared blocks that were overwritten while a peer's read digested them",),
+    "peer_receives_total": ("Finished receives from a sender or a store", "peer"),
+    "peer_failures_total": ("Those of them that failed, other than by a cancel or a miss", "peer"),
+    "peer_repairs_total": ("Repairs in the receives from a sender or a store", "peer"),
     "source_asks_total": ("Fetches that turned to a source", "source"),
     "source_hits_total": ("Fetches that got tokens from a source, or peers from a directory", "source"),
     "source_failures_total": ("Fetches for which a source was dead, slow, wrong or incompatible", "source"),
@@ -137,13 +145,14 @@ def _samples(stats: dict[str, Any], *, broken: bool) -> Iterator[tuple[str, tupl
         yield "repairs_total", (role,), stats["verdict_repairs"][role]
     for direction in "sent", "received", "saved":
         yield "bytes_total", (direction,), stats[f"bytes_{direction}"]
-    for outcome in "admitted", "refused":
+    for outcome in TOKEN_OUTCOMES:
         yield "tokens_total", (outcome,), stats[f"tokens_{outcome}"]
-    for counter in "frames_dropped", "connections_refused", "files_damaged", "blocks_damaged", "blocks_evicted_in_read":
+    for counter in _PLAIN:
         yield f"{counter}_total", (), stats[counter]
-    for source, counts in stats["sources"].items():
-        for counter, value in counts.items():
-            yield f"source_{counter}_total", (source,), value
+    for kind, table in ("source", stats["sources"]), ("peer", stats["senders"]):
+        for address, counts in table.items():
+            for counter, value in counts.items():
+                yield f"{kind}_{counter}_total", (address,), value
     yield "transfers_pending", (), stats["pending"]
     yield "staging_bytes", (), stats["staging_bytes"]
     yield "staging_used_bytes", (), stats["staging_used_bytes"]

@@ -42,6 +42,8 @@ class Timeline:
             phases, verdict = report.phases, report.verdict
             start_s, end_s = (phases[0][1], phases[-1][2]) if phases else (time.monotonic(),) * 2
             details = {"peer": report.peer, "bytes": report.size_bytes, "verdict": str(verdict)}  # no meta: it is large
+            if report.label is not None:
+                details["label"] = report.label
             self._entries.append(_Entry(start_s, end_s, f"{name} {report.role}", report.id, phases, details))
 
         engine.observe(record)

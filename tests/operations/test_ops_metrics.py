@@ -91,7 +91,7 @@ async def test_a_scrape_during_a_faulted_run_equals_the_verdicts(registry):
         assert spent.pop("total") == pytest.approx(spent.total())
         assert spent["copying"] > 0
     admitted = sum(verdict.verified_tokens - 16 for verdict in received)
-    assert seen.by("tokens_total", "outcome") == {"admitted": admitted, "refused": 40 * 80 - admitted}
+    assert seen.by("tokens_total", "outcome") == {"admitted": admitted, "cancelled": 80, "refused": 39 * 80 - admitted}
 
 
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
@@ -171,19 +171,19 @@ def test_mistakes_with_metrics_are_named(registry, monkeypatch):
         Metrics()
 
 
-async def test_each_negative_verdict_is_one_log_line_with_its_evidence(caplog):
+async def test_each_negative_or_repaired_verdict_is_one_log_line_with_its_evidence(caplog):
     caplog.set_level(logging.INFO, "kvferry")
     async with open_side() as prefill, faulty() as decode:
         verdicts = {f"r\n{n}": await ferry(prefill, decode, f"r\n{n}") for n in range(20)}
         [queued] = decode.receive("gone", [None], prefill.address)
         queued.cancel()
         verdicts["gone"] = await queued
-    failed = {id: verdict for id, verdict in verdicts.items() if not verdict}
+    failed = {id: verdict for id, verdict in verdicts.items() if not verdict or verdict.repairs}
     records = [record for record in caplog.records if record.getMessage().startswith("receive ")]
     assert 1 < len(records) == len(failed) < len(verdicts)
     for record, (id, verdict) in zip(records, failed.items(), strict=True):
         [line] = record.getMessage().splitlines()
-        assert line.startswith(f"receive {id!r}: not verified ({verdict.reason})")
+        assert line.startswith(f"receive {id!r}: " + ("verified" if verdict else f"not verified ({verdict.reason})"))
         assert prefill.address in line
         assert all(str(evidence) in line for evidence in verdict.evidence)
         assert (record.levelname, bool(verdict.evidence)) == (("INFO", False) if id == "gone" else ("WARNING", True))

@@ -81,6 +81,7 @@ class Save(NamedTuple):
     extent: RequestBlocks
     tiers: Sequence[Tier]
     passes: int | None
+    request: str | None = None
 
 
 class HandOver(NamedTuple):
@@ -106,6 +107,7 @@ class Decline(NamedTuple):
 
     id: str
     extent: RequestBlocks
+    request: str | None = None
 
 
 class Unshare(NamedTuple):

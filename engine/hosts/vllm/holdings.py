@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Protocol
 
 from kvferry.engine.api.blocking import BlockingEngine, BlockingHandle
 from kvferry.engine.extent import Extent
+from kvferry.engine.hosts.vllm.commands import Load
 from kvferry.engine.hosts.vllm.tiers import Tier, Tiers
 from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.layout.spec import CacheSpec
@@ -26,10 +26,11 @@ class Holdings:
         if isinstance(memory := self.stores.get(Tier.MEMORY), MemoryStore):
             memory.pin(pool.device)
 
-    def load(self, engine: BlockingEngine, load_id: str, extent: Extent, sources: Sequence[str]) -> BlockingHandle:
+    def load(self, engine: BlockingEngine, load: Load, extent: Extent) -> BlockingHandle:
         if self._disk_only:  # with nothing to fall back on, damage is the load's outcome and not a miss
-            return engine.receive(load_id, extent, source=self.stores[Tier.DISK])
-        return engine.fetch(load_id, extent, sources=[self.stores.get(source, source) for source in sources])
+            return engine.receive(load.id, extent, source=self.stores[Tier.DISK], label=load.request)
+        sources = [self.stores.get(source, source) for source in load.sources]
+        return engine.fetch(load.id, extent, sources=sources, label=load.request)
 
     def take_changes(self) -> dict[bytes, int]:
         """1 for each entry that has come into memory, and -1 for each that has gone."""

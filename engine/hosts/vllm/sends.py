@@ -57,15 +57,15 @@ class Sends:
                     self._hand_over(command)
                 case Withdraw(request):
                     self._withdraw(request)
-                case Decline(offer_id, extent):
-                    self._engine.send(offer_id, self._extents.of(extent), ready=0).cancel()
+                case Decline(offer_id, extent, request):
+                    self._engine.send(offer_id, self._extents.of(extent), ready=0, label=request).cancel()
                 case Save():
                     self._save(command, self._saves.setdefault(command.id, Saving(command.id)))
                 case Unshare(blocks):
                     assert self._holdings.shared is not None
                     self._holdings.shared.remove(self._extents.in_every_group(blocks))
         except (ValueError, RuntimeError):  # raising would stop the server, and the blocks are still reported
-            log.exception("can't start a transfer for %r", command[0])
+            log.exception("can't start a transfer for request %r", getattr(command, "request", None))
             if isinstance(command, Stream | HandOver):
                 self._withdraw(command.request)
 
@@ -98,7 +98,9 @@ class Sends:
         request, offer_id, extent, blocks, ready, passes = command
         written = self.passes.after(passes)
         if extent is not None:
-            self._streams[request] = self._engine.send(offer_id, self._extents.of(extent), ready=ready, after=written)
+            self._streams[request] = self._engine.send(
+                offer_id, self._extents.of(extent), ready=ready, after=written, label=request
+            )
         elif request in self._streams:
             self._streams[request].advance(ready, after=written, blocks=self._extents.split(blocks))
 
@@ -107,7 +109,9 @@ class Sends:
         if command.offer is not None:
             (offer_id, extent), written = command.offer, self.passes.after(command.passes)
             if sends.offer is None:
-                sends.offer = self._engine.send(offer_id, self._extents.of(extent), after=written)
+                sends.offer = self._engine.send(
+                    offer_id, self._extents.of(extent), after=written, label=command.request
+                )
             else:
                 tokens = len(extent.tokens)
                 sends.offer.advance(tokens, after=written, blocks=self._extents.tables(extent.blocks, tokens))
@@ -132,4 +136,6 @@ class Sends:
                 saving.tiers[tier] = self._holdings.shared.add(extent)
             else:
                 store = self._holdings.stores[tier]
-                saving.tiers[tier] = self._engine.send(f"{save.id}-{tier}", extent, to=store, after=written)
+                saving.tiers[tier] = self._engine.send(
+                    f"{save.id}-{tier}", extent, to=store, after=written, label=save.request
+                )

@@ -20,6 +20,7 @@ from kvferry.engine.hosts.vllm.commands import (
     RequestBlocks,
     SendCommand,
     StepCommands,
+    Unshare,
 )
 from kvferry.engine.hosts.vllm.holdings import Holdings
 from kvferry.engine.hosts.vllm.layout.extents import Extents
@@ -76,6 +77,8 @@ class WorkerHalf:
 
     def run(self, commands: Iterable[Command]) -> None:
         for command in commands:
+            if not isinstance(command, Unshare):
+                self.meter.changed()
             if isinstance(command, ChangeWeights):
                 self._change_weights(command.name)
             elif isinstance(command, SendCommand):
@@ -111,7 +114,7 @@ class WorkerHalf:
             match command:
                 case QueueReceive(request, transfer_id, source, incarnation):
                     self._claims[request] = self.engine.receive(
-                        transfer_id, None, source=source, incarnation=incarnation
+                        transfer_id, None, source=source, incarnation=incarnation, label=request
                     )
                 case Load():
                     self._load(command)
@@ -127,7 +130,7 @@ class WorkerHalf:
     def _load(self, load: Load) -> None:
         pending = self._loads[load.request] = PendingLoad(load.extent, load.whole)
         if load.sources:
-            pending.handle = self._holdings.load(self.engine, load.id, self._extents.of(load.extent), load.sources)
+            pending.handle = self._holdings.load(self.engine, load, self._extents.of(load.extent))
         elif load.request in self._claims:
             self._claims[load.request].start(self._extents.of(load.extent))
             pending.handle = self._claims.pop(load.request)
@@ -148,7 +151,9 @@ class WorkerHalf:
             if handle is not None and not (load.outdated or load.whole):
                 kept_tokens = max(kept_tokens, handle.result().verified_tokens)
             progress.bad_blocks.update(extent.blocks[0][kept_tokens // self._block_tokens[0] :])
-        if handle is not None:
+        if handle is None:
+            self.meter.changed(refused_tokens=len(extent.tokens) - kept_tokens)
+        else:
             tables = zip(extent.blocks, self._block_tokens, strict=True)
             refused = self._extents.split([table[kept_tokens // size :] for table, size in tables])
             if self._holdings.shared is not None:  # the engine shares what it has verified

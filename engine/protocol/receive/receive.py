@@ -28,6 +28,7 @@ from kvferry.engine.protocol.messages import (
     Refuse,
     Release,
     Result,
+    salt_tag,
 )
 from kvferry.engine.protocol.receive.fetch import PeerFetch
 from kvferry.engine.protocol.receive.ledger import Ledger
@@ -142,6 +143,7 @@ class Receive(Transfer):
 
     def _fetch(self, event: Event, spans: Iterable[tuple[Ledger, range]], also: Iterable[int] = ()) -> None:
         assert not self.copies
+        assert self._snapshot is not None
         self.move(event)
         fetches = defaultdict(PeerFetch, {rank: PeerFetch() for rank in also})
         for ledger, rows in spans:
@@ -161,6 +163,7 @@ class Receive(Transfer):
                 area=area,
                 chunk_bytes=min([chunk_bytes, *(ledger.most_bytes for ledger, _ in fetch.spans)]),
                 spans=fetch.wire(),
+                salt_tag=b"" if self.by_content else salt_tag(self._snapshot.prompt),
             )
             self._request(link, message)
 

@@ -266,7 +266,7 @@ class Search(Transfer):
         self._turn_s = self.context.now_s
 
     def _blame(self, source: _Source, trouble: str) -> None:
-        source.use.failed = True
+        source.use.failed, source.use.trouble = True, trouble
         self._troubles.append(f"{source.use.address}: {trouble}")
 
     def _close_questions(self) -> None:

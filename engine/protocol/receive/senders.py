@@ -298,7 +298,7 @@ class Senders:
 
     def _dial(self, address: str) -> int:
         link = self._context.dial(address)
-        self._context.send(link, Hello())
+        self._context.send(link, Hello(self._context.config.group_address))
         return link
 
     def _watch(self, sender: Sender) -> None:

@@ -9,10 +9,11 @@ from kvferry.engine.extent import Snapshot, holds_rows
 from kvferry.engine.index import Recorded
 from kvferry.engine.layout.plan import Route
 from kvferry.engine.protocol import limits
+from kvferry.engine.protocol.actions import Finish
 from kvferry.engine.protocol.context import Context
 from kvferry.engine.protocol.group.barrier import Barrier
 from kvferry.engine.protocol.lifecycle import SEND, Event, State
-from kvferry.engine.protocol.messages import Ballot, Decision, Fetch, Key, Outcome, Refuse, Span, Weight
+from kvferry.engine.protocol.messages import Ballot, Decision, Fetch, Key, Outcome, Refuse, Span, Weight, salt_tag
 from kvferry.engine.protocol.transfer import OUTDATED, Transfer
 from kvferry.engine.verdict import Evidence, Reason
 from kvferry.kernels.table import Int64s
@@ -24,6 +25,7 @@ class Client:
 
     link: int
     heard_s: float
+    address: str = ""
     offers: dict[Offer, None] = field(default_factory=dict)
     parked: set[str] = field(default_factory=set)
 
@@ -63,6 +65,7 @@ class Offer(Transfer):
         self.ready = 0
         self.meta: bytes | None = None
         self.owner: int | None = None
+        self.receiver = ""
         self.fetches: dict[Client, Fetch | None] = {}  # the latest of each claimant
         self._on_close = on_close
         self._unchecked: dict[Client, tuple[Fetch, list[Route]]] = {}  # until the offer has its windows' blocks
@@ -114,7 +117,7 @@ class Offer(Transfer):
         """
         if self.config.rank == 0 and self.owner not in (None, owner):
             raise Refusal(Reason.DUPLICATE_ID, "another receiver has claimed this offer")
-        self.owner = owner
+        self.owner, self.receiver = owner, client.address
         self.fetches.setdefault(client, None)
         client.offers[self] = None
 
@@ -127,7 +130,7 @@ class Offer(Transfer):
 
     def accept(self, client: Client, fetch: Fetch, routes: list[Route]) -> None:
         """Check a fetch against the offer before any copy, and raise Refusal if it asks for anything else."""
-        self._check_prompt(fetch.tokens, fetch.key)
+        self._check_prompt(fetch.tokens, fetch.key, fetch.salt_tag)
         for span, route in zip(fetch.spans, routes, strict=True):
             self._check_span(span, route, fetch.tokens)
         if not self.complete and not self.snapshot.tracked:
@@ -139,14 +142,15 @@ class Offer(Transfer):
         if self.deadline_s is None:
             self.start_clock()
 
-    def _check_prompt(self, tokens: int, key: bytes) -> None:
+    def _check_prompt(self, tokens: int, key: bytes, tag: bytes) -> None:
         prompt, spec = self.snapshot.prompt, self.config.spec
         if (tokens, key) == self._checked:
             return
         if tokens > len(prompt):
             raise Refusal(Reason.PROMPT_MISMATCH, f"the receiver has {tokens} tokens, and the offer {len(prompt)}")
         if key != prompt.key(tokens):
-            raise Refusal(Reason.PROMPT_MISMATCH, "the receiver's tokens or salt are not the offer's")
+            differs = "tokens are" if tag == salt_tag(prompt) else "salt is"
+            raise Refusal(Reason.PROMPT_MISMATCH, f"the receiver's {differs} not the offer's")
         if tokens < len(prompt) and not spec.resume.serves_prefix(tokens):
             raise Refusal(Reason.PROMPT_MISMATCH, f"a cache of {len(prompt)} tokens can't resume at token {tokens}")
         self._checked = tokens, key
@@ -192,6 +196,9 @@ class Offer(Transfer):
         self._close(decision.outcome)
         self.failure = decision.outcome
         return decision.outcome.with_meta(self.meta)
+
+    def finish(self, decision: Decision) -> Finish:
+        return super().finish(decision)._replace(receiver=self.receiver)
 
     def _close(self, outcome: Outcome) -> None:
         self.context.timers.cancel(("lease", self.key))

@@ -81,6 +81,8 @@ class OfferServer:
         elif isinstance(message, Release):
             self._unpark(client, message.id)
             offer = self._transfers.get(Key(Role.SEND, message.id))
+            if isinstance(offer, Offer) and offer.owner is None:  # an incompatible receiver claims nothing
+                offer.receiver = client.address
             if self._group.leads:
                 self.release(message)
             elif isinstance(offer, Offer) and client in offer.fetches:
@@ -88,7 +90,7 @@ class OfferServer:
 
     def _meet(self, link: int, message: ToSender) -> None:
         if isinstance(message, Hello):
-            self.clients[link] = Client(link, self._context.now_s)
+            self.clients[link] = Client(link, self._context.now_s, message.address[: limits.MAX_DETAIL_CHARS])
             self._ungreeted.append(link)
             self.greet()
         else:

@@ -1,0 +1,77 @@
+"""The connector's logs name vLLM's requests, and its counters mean what the alerts say."""
+
+import logging
+
+import pytest
+from vllm_standins import ASK, Request
+
+
+def warnings(caplog, start=""):
+    found = (record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING)
+    return [line for line in found if line.startswith(start)]
+
+
+def outcomes(instance):
+    return {key[2]: count for key, count in instance.samples.items() if key[:2] == ("transfers", "receive")}
+
+
+def test_a_repair_is_logged_with_the_requests_id_and_counted_by_peer(start, caplog):
+    prefill, decode = start(), start({"faults": {"chances": {"flip_bit": 1}, "limit": 1}})
+    ticket = prefill.prefill(offered := Request(40, ASK, request_id="cmpl-first-0"))
+    assert prefill.samples["transfers_pending",] == 1
+    decode.admit(request := Request(40, ticket, request_id="cmpl-second-0"))
+    decode.wait(request)
+    prefill.wait(offered)
+    here, there = (instance.workers[0].engine.address for instance in (decode, prefill))
+    [received], [sent] = warnings(caplog, "receive"), warnings(caplog, "send")
+    for line, name, peer in (received, "second", there), (sent, "first", here):
+        assert f"for 'cmpl-{name}-0': verified, 40 tokens, 1 repairs" in line
+        assert "at tokens" in line
+        assert line.endswith(f"(peer {peer})")
+    assert [decode.samples[f"peer_{name}", there] for name in ("receives", "failures", "repairs")] == [1, 0, 1]
+    assert decode.samples["peer_transport", there, decode.workers[0].engine.stats()["transport"]] == 1
+
+
+@pytest.mark.parametrize("reason", ["peer_lost", "incompatible"])
+def test_tokens_are_refused_though_the_claim_failed_while_its_request_was_queued(start, reason):
+    prefill, decode = start(), start(tp=2, weights="tiny@2")
+    request = Request(100, prefill.prefill(Request(100, ASK)))
+    if reason == "peer_lost":
+        prefill.close()
+    decode.scheduler.added(request)
+    decode.step_until(lambda: outcomes(decode))
+    decode.allocate(request)
+    decode.schedule(request, 32)
+    decode.wait(request)
+    assert (outcomes(decode), decode.samples["tokens_refused",]) == ({reason: 1}, 68)
+
+
+def test_a_bad_ticket_refuses_its_tokens(start):
+    decode, request = start(tp=2), Request(40, {"do_remote_prefill": True})
+    decode.admit(request)
+    decode.wait(request)
+    assert decode.samples["tokens_refused",] == 40
+
+
+def test_a_timeout_is_no_duplicate_when_vllm_then_rejects_the_call(start):
+    prefill, decode = start(), start({"timeout_s": 0.3})
+    ticket = prefill.prefill(Request(40, ASK)) | {"remote_request_id": "never-offered"}
+    decode.admit(request := Request(40, ticket))
+    decode.wait(request)
+    decode.finish(request, "FINISHED_ERROR")
+    decode.scheduler.added(rejection := Request(1, ticket))
+    decode.finish(rejection, "FINISHED_ABORTED")
+    decode.step()
+    assert outcomes(decode) == {"timeout": 1}
+
+
+def test_a_client_that_leaves_raises_no_warning_and_refuses_no_tokens(start, caplog):
+    prefill, decode = start(), start({"faults": {"chances": {"delay": 1}, "delay_s": 0.2}})
+    request = Request(300, prefill.prefill(offered := Request(300, ASK)))
+    decode.admit(request)
+    decode.step()
+    decode.finish(request, "FINISHED_ABORTED")
+    decode.wait(request)
+    prefill.wait(offered)
+    assert (decode.samples["tokens_cancelled",], decode.samples["tokens_refused",]) == (300, 0)
+    assert not warnings(caplog)
