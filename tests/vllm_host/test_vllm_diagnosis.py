@@ -75,3 +75,25 @@ def test_a_client_that_leaves_raises_no_warning_and_refuses_no_tokens(start, cap
     prefill.wait(offered)
     assert (decode.samples["tokens_cancelled",], decode.samples["tokens_refused",]) == (300, 0)
     assert not warnings(caplog)
+
+
+def test_swapped_roles_are_named_once_on_each_side(start, caplog):
+    prefill, consumer, producer = start(role="kv_producer"), start(role="kv_consumer"), start(role="kv_producer")
+    ticket = prefill.prefill(Request(40, ASK))
+    consumer.scheduler.added(Request(40, ticket))
+    assert not warnings(caplog)
+    for name in "ab":
+        consumer.prefill(Request(40, ASK, request_id=name))
+        producer.scheduler.added(Request(40, ticket, request_id=name))
+    assert warnings(caplog) == [
+        "request 'a' asks this kv_consumer to prefill for another instance (1 so far): are the roles swapped?",
+        "request 'a' brings a ticket to this kv_producer (1 so far): are the roles swapped?",
+    ]
+
+
+def test_a_save_is_labelled_with_its_request(start, store):
+    instance = start(store)
+    instance.workers[0].engine.observe((reports := []).append)
+    instance.prefill(request := Request(40, {}))
+    instance.step_until(lambda: reports)
+    assert [(report.role, report.label) for report in reports] == [("send", request.request_id)]

@@ -16,6 +16,7 @@ from kvferry.engine.hosts.vllm.scheduling.keys import Keys
 from kvferry.engine.hosts.vllm.scheduling.loads import Loads
 from kvferry.engine.hosts.vllm.scheduling.offers import Offers
 from kvferry.engine.hosts.vllm.scheduling.requests import Tracked, new_id
+from kvferry.engine.hosts.vllm.scheduling.roles import RoleCheck
 from kvferry.engine.hosts.vllm.scheduling.saves import Saves
 from kvferry.engine.hosts.vllm.scheduling.search import Searches
 from kvferry.engine.hosts.vllm.settings import Settings
@@ -65,6 +66,7 @@ class SchedulerHalf:
         self._saves = Saves(searches, blocks, keys, instance.ranks, instance.lookahead, commands)
         self._saving: dict[str, str] = {}  # the id of the save in each request's `HandOver`
         self._turn = (peer, instance.engine_id) if settings.tiers.returns_turn else None
+        self._roles = RoleCheck(settings)
         self._reused: list[int] = []
         blocks.before_resets(self._release_preempted)
         if settings.tiers.share:
@@ -124,6 +126,7 @@ class SchedulerHalf:
     def added(self, request: Any) -> None:
         self._follow_weights()
         tracked = self._requests[request.request_id] = Tracked(request, self._salts.read(request))
+        self._roles.check(tracked.id, tracked.params)
         self._loads.added(tracked)
         if self._produces and tracked.params.get("do_remote_decode"):
             self._offers.added(tracked)

@@ -157,7 +157,9 @@ class Offers:
         if offer.streamed_salt is None and (self._home.streamed or call.ticketed or not call.closed):
             tokens = self._keys.tokens(tracked, max(0, self._keys.transfer_tokens(tracked)))
             salt = self._salt(salts or (b"",))
-            self._commands.append(Decline(offer.prompt.ticket.id, RequestBlocks(tokens, (), salt, len(tokens))))
+            self._commands.append(
+                Decline(offer.prompt.ticket.id, RequestBlocks(tokens, (), salt, len(tokens)), tracked.id)
+            )
 
     def _salt(self, salts: tuple[bytes, ...]) -> bytes:
         return salts[0] if self._home.streamed else salts[-1]  # with no ticket to carry the first, only it is safe

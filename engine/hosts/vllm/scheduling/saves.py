@@ -137,4 +137,6 @@ class Saves:
         tokens, tiers = self._blocks.floor(len(name.tokens)), self._searches.responsive()
         if not (tokens and tiers):
             return None
-        return Save(new_id(), RequestBlocks(name.tokens[:tokens], tables, name.salt, tokens), tiers, tracked.passes)
+        return Save(
+            new_id(), RequestBlocks(name.tokens[:tokens], tables, name.salt, tokens), tiers, tracked.passes, tracked.id
+        )
