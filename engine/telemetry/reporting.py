@@ -23,8 +23,6 @@ SOURCE_COUNTS = "asks", "hits", "failures", "tokens", "bytes", "seconds", "bad_b
 SENDER_COUNTS = "receives", "failures", "repairs"
 TOKEN_OUTCOMES = "admitted", "refused", "cancelled", "missed"
 
-_LEFT_OUT: dict[Reason | None, str] = {Reason.CANCELLED: "cancelled", Reason.MISS: "missed"}
-
 
 @dataclass(frozen=True)
 class Report:
@@ -84,7 +82,7 @@ class Reporter:
         if peer and role is Role.RECEIVE:
             _add(self._senders, peer, SENDER_COUNTS, (1, failed(verdict), verdict.repairs))
         name = f"{role.value} {transfer_id!r}" + ("" if label is None else f" for {label!r}")
-        log_transfer(name, peer or receiver, verdict, uses)
+        log_transfer(name, peer or receiver, verdict, uses, offer=role is Role.SEND and not peer)
         if self.observers:
             size_bytes, history = (0, []) if finish is None else (finish.size_bytes, finish.history)
             phases = tuple((state.value, start, end) for (state, start), (_, end) in pairwise(history))
@@ -99,7 +97,7 @@ class Reporter:
         """A queued receive that has ended already brings its tokens here when it is started."""
         admitted = max(0, min(verdict.verified_tokens, lacked.stop) - lacked.start)
         self._tokens["admitted"] += admitted
-        self._tokens[_LEFT_OUT.get(verdict.reason, "refused")] += len(lacked) - admitted
+        self._tokens[_left_out(verdict)] += len(lacked) - admitted
 
     def totals(self) -> dict[str, Any]:
         """Safe from any thread."""
@@ -111,6 +109,13 @@ class Reporter:
             "senders": {name: counts.copy() for name, counts in self._senders.copy().items()},
             "sources": {name: counts.copy() for name, counts in self._sources.copy().items()},
         }
+
+
+def _left_out(verdict: Verdict) -> str:
+    """A store drops what a repair finds damaged, so that load ends as a miss although the tokens were there."""
+    if verdict.reason is Reason.CANCELLED:
+        return "cancelled"
+    return "missed" if verdict.reason is Reason.MISS and not verdict.repairs else "refused"
 
 
 def _add(table: dict[str, dict[str, float]], address: str, names: Sequence[str], values: Sequence[float]) -> None:

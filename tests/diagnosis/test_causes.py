@@ -37,6 +37,7 @@ async def test_a_repair_is_logged_on_both_sides_with_the_label_the_peer_and_the_
     for line, peer in (received, prefill), (sent, decode):
         assert line.endswith(f"{verdict.evidence[-1]} (peer {peer.address})")
     assert verdict.evidence[-1].tokens
+    assert ("; receiver's rank 0: content" in sent, "receiver's" in received) == (True, False)
     assert [report.label for report in reports] == ["chat\n7"]
     assert engine.stats()["senders"] == {prefill.address: {"receives": 1, "failures": 0, "repairs": 1}}
 
@@ -75,7 +76,7 @@ async def test_whole_blocks_of_two_sizes_are_named_as_that(caplog):
         verdict = await agreed(decode.receive("a", decode.extents(TOKENS), prefill.address))
         await agreed(sends)
     assert verdict.detail == "block size is 32 on the receiver and 16 on the sender"
-    assert warnings(caplog, "send")[0].endswith(f"(peer {decode.address})")
+    assert warnings(caplog, "send")[0].endswith(f"; {verdict.detail} (peer {decode.address})")
     assert in_blocks(16).difference(in_blocks(16, width=4)) == ("width of 0", 128, 64)
 
 

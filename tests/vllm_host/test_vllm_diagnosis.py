@@ -1,6 +1,7 @@
 """The connector's logs name vLLM's requests, and its counters mean what the alerts say."""
 
 import logging
+from pathlib import Path
 
 import pytest
 from vllm_standins import ASK, Request
@@ -44,6 +45,21 @@ def test_tokens_are_refused_though_the_claim_failed_while_its_request_was_queued
     decode.schedule(request, 32)
     decode.wait(request)
     assert (outcomes(decode), decode.samples["tokens_refused",]) == ({reason: 1}, 68)
+
+
+def test_a_damaged_store_refuses_tokens_and_warns_with_the_requests_id(start, store, caplog):
+    first = start(store)
+    first.prefill(saved := Request(100, {}))
+    first.wait(saved)
+    for path in Path(store["store_path"]).rglob("*.safetensors"):
+        data = bytearray(path.read_bytes())
+        data[len(data) // 2] ^= 0x40
+        path.write_bytes(data)
+    second, request = start(store), Request(100, {})
+    assert second.admit(request) > 0
+    second.wait(request)
+    assert (second.samples["tokens_refused",], second.samples["tokens_missed",]) == (96, 0)
+    assert warnings(caplog, "receive")[0].split(": ")[0].endswith(f"for {request.request_id!r}")
 
 
 def test_a_bad_ticket_refuses_its_tokens(start):
