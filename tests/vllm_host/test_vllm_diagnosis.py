@@ -1,6 +1,7 @@
 """The connector's logs name vLLM's requests, and its counters mean what the alerts say."""
 
 import logging
+from pathlib import Path
 
 import pytest
 from vllm_standins import ASK, Request
@@ -46,6 +47,21 @@ def test_tokens_are_refused_though_the_claim_failed_while_its_request_was_queued
     assert (outcomes(decode), decode.samples["tokens_refused",]) == ({reason: 1}, 68)
 
 
+def test_a_damaged_store_refuses_tokens_and_warns_with_the_requests_id(start, store, caplog):
+    first = start(store)
+    first.prefill(saved := Request(100, {}))
+    first.wait(saved)
+    for path in Path(store["store_path"]).rglob("*.safetensors"):
+        data = bytearray(path.read_bytes())
+        data[len(data) // 2] ^= 0x40
+        path.write_bytes(data)
+    second, request = start(store), Request(100, {})
+    assert second.admit(request) > 0
+    second.wait(request)
+    assert (second.samples["tokens_refused",], second.samples["tokens_missed",]) == (96, 0)
+    assert warnings(caplog, "receive")[0].split(": ")[0].endswith(f"for {request.request_id!r}")
+
+
 def test_a_bad_ticket_refuses_its_tokens(start):
     decode, request = start(tp=2), Request(40, {"do_remote_prefill": True})
     decode.admit(request)
@@ -75,3 +91,25 @@ def test_a_client_that_leaves_raises_no_warning_and_refuses_no_tokens(start, cap
     prefill.wait(offered)
     assert (decode.samples["tokens_cancelled",], decode.samples["tokens_refused",]) == (300, 0)
     assert not warnings(caplog)
+
+
+def test_swapped_roles_are_named_once_on_each_side(start, caplog):
+    prefill, consumer, producer = start(role="kv_producer"), start(role="kv_consumer"), start(role="kv_producer")
+    ticket = prefill.prefill(Request(40, ASK))
+    consumer.scheduler.added(Request(40, ticket))
+    assert not warnings(caplog)
+    for name in "ab":
+        consumer.prefill(Request(40, ASK, request_id=name))
+        producer.scheduler.added(Request(40, ticket, request_id=name))
+    assert warnings(caplog) == [
+        "request 'a' asks this kv_consumer to prefill for another instance (1 so far): are the roles swapped?",
+        "request 'a' brings a ticket to this kv_producer (1 so far): are the roles swapped?",
+    ]
+
+
+def test_a_save_is_labelled_with_its_request(start, store):
+    instance = start(store)
+    instance.workers[0].engine.observe((reports := []).append)
+    instance.prefill(request := Request(40, {}))
+    instance.step_until(lambda: reports)
+    assert [(report.role, report.label) for report in reports] == [("send", request.request_id)]
