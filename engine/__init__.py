@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from kvferry.engine.api.group import RankGroup as RankGroup
     from kvferry.engine.api.handle import Handle as Handle
     from kvferry.engine.extent import Extent as Extent
+    from kvferry.engine.hashes import tokens_from_hashes as tokens_from_hashes
     from kvferry.engine.layout.buffers import Buffer as Buffer
     from kvferry.engine.layout.buffers import Group as Group
     from kvferry.engine.layout.pool import KVPool as KVPool
@@ -61,6 +62,7 @@ _HOMES = {
     "SharedBlocks": "reuse.shared",
     "Timeline": "telemetry.timeline",
     "Verdict": "verdict",
+    "tokens_from_hashes": "hashes",
 }
 
 if not TYPE_CHECKING:

@@ -8,8 +8,7 @@ import pytest
 from oracle import Truth
 from support import RECURRENT, SPEC, WINDOWED, make_extent, make_pool, prompt
 
-from kvferry.engine import BlockingEngine, DiskStore, Extent, MemoryStore, ObjectStore
-from kvferry.engine.hashes import tokens_from_hashes
+from kvferry.engine import BlockingEngine, DiskStore, Extent, MemoryStore, ObjectStore, tokens_from_hashes
 
 _ids = map(str, itertools.count())
 
