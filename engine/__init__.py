@@ -10,8 +10,10 @@ if TYPE_CHECKING:
     from kvferry.engine.api.blocking import BlockingEngine as BlockingEngine
     from kvferry.engine.api.blocking import BlockingHandle as BlockingHandle
     from kvferry.engine.api.engine import Engine as Engine
+    from kvferry.engine.api.generation import Generation as Generation
     from kvferry.engine.api.group import RankGroup as RankGroup
     from kvferry.engine.api.handle import Handle as Handle
+    from kvferry.engine.api.scheduler import Scheduler as Scheduler
     from kvferry.engine.extent import Extent as Extent
     from kvferry.engine.layout.buffers import Buffer as Buffer
     from kvferry.engine.layout.buffers import Group as Group
@@ -41,6 +43,7 @@ _HOMES = {
     "Engine": "api.engine",
     "Evidence": "verdict",
     "Extent": "extent",
+    "Generation": "api.generation",
     "Group": "layout.buffers",
     "Handle": "api.handle",
     "KVPool": "layout.pool",
@@ -52,6 +55,7 @@ _HOMES = {
     "RankGroup": "api.group",
     "Reason": "verdict",
     "Report": "telemetry.reporting",
+    "Scheduler": "api.scheduler",
     "Shard": "layout.shard",
     "Timeline": "telemetry.timeline",
     "Verdict": "verdict",

@@ -2,7 +2,7 @@
 
     python examples/serving_loop.py --conversations 20 --fault-rate 0.2 --cancel-rate 0.2 --check
 
-This file plays the clients. The server is in serving/: read roles.py first. It needs the `demo` extra.
+This file plays the clients. The server is in serving/: read worker.py first. It needs the `demo` extra.
 """
 
 import argparse

@@ -174,6 +174,11 @@ class Engine:
         return [by_transfer[transfer] for transfer in (ended if self._lifetime.crashed else agreed)]
 
 
+def ranks_of(engine: Engine) -> int:
+    """The size of its rank group."""
+    return engine._lifetime.ranks  # noqa: SLF001
+
+
 def _key(role: Role, transfer_id: str) -> Key:
     if not isinstance(transfer_id, str):
         raise TypeError(f"an id is a string, not {type(transfer_id).__name__}")

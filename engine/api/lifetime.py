@@ -31,6 +31,7 @@ class Lifetime:
         self.pool = pool
         self.reporter = Reporter()
         self.crashed = False
+        self.ranks = 1 if options.group is None else options.group.size
         self._options = options
         self._pid = os.getpid()
         self._stack = AsyncExitStack()

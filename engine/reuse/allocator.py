@@ -2,12 +2,34 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Mapping
 
 
 class PoolExhausted(RuntimeError):
-    """Too few blocks are free or evictable. Nothing was reserved or evicted; try again after a release."""
+    """Too few blocks are free or evictable. Nothing was reserved or evicted.
+
+    The call needed `needed_blocks` of the `free_blocks` in `group`, which has `num_blocks` in all. The request also
+    uses `held_blocks` that are pinned already: its own, or those of a prefix that it shares.
+    """
+
+    def __init__(
+        self,
+        *args: object,
+        group: str = "",
+        needed_blocks: int = 0,
+        held_blocks: int = 0,
+        free_blocks: int = 0,
+        num_blocks: int = 0,
+    ) -> None:
+        super().__init__(*args)
+        self.group, self.needed_blocks, self.held_blocks = group, needed_blocks, held_blocks
+        self.free_blocks, self.num_blocks = free_blocks, num_blocks
+
+    @property
+    def can_fit(self) -> bool:
+        """Whether the pool is only full for now. If not, the call fails even when no other request holds a block."""
+        return self.held_blocks + self.needed_blocks <= self.num_blocks
 
 
 class Allocator:
@@ -93,3 +115,35 @@ class Allocator:
         assert self._keys == {block: key for key, block in self._by_key.items()}
         assert self._keys.keys() >= self._evictable.keys()
         assert self._keys.keys().isdisjoint(self._free)
+
+
+def require_blocks(
+    allocators: Mapping[str, Allocator],
+    fresh: Mapping[str, int],
+    shared: Iterable[tuple[str, int]],
+    held: Iterable[tuple[str, int]],
+) -> None:
+    """Raise PoolExhausted unless a request can take `fresh` blocks in each group, and pin the `shared` ones.
+
+    `held` lists the blocks that it has. It is read only for the error, so that a call that fits stays cheap.
+    """
+    used = {(allocators[name], block) for name, block in shared}
+    needed = Counter(blocks for blocks, block in used if not blocks.is_pinned(block))
+    for name, count in fresh.items():
+        needed[allocators[name]] += count
+    if not (short := [name for name in fresh if needed[allocators[name]] > allocators[name].available]):
+        return
+    used.update((allocators[name], block) for name, block in held)
+    pinned = Counter(blocks for blocks, block in used if blocks.is_pinned(block))
+    errors = (_exhausted(name, allocators[name], needed[allocators[name]], pinned[allocators[name]]) for name in short)
+    raise min(errors, key=lambda error: error.can_fit)  # a group that can never fit comes first
+
+
+def _exhausted(group: str, blocks: Allocator, needed: int, held: int) -> PoolExhausted:
+    free, count = blocks.available, blocks.count
+    outlook = "the pool is full for now" if held + needed <= count else "the request can never fit"
+    besides = f", besides the {held} that it uses" if held else ""
+    message = f"{outlook}: group {group!r} needs {needed} blocks, but {free} of {count} are free{besides}"
+    return PoolExhausted(
+        message, group=group, needed_blocks=needed, held_blocks=held, free_blocks=free, num_blocks=count
+    )

@@ -7,8 +7,7 @@ names its path from the root. Blocks are released from the last to the first, so
 from __future__ import annotations
 
 import weakref
-from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from kvferry.engine.extent import HOLE, Extent, owner_of
 from kvferry.engine.index import BlockIndex, CachedBlock
 from kvferry.engine.layout.checks import MAX_TOKENS, as_int, int_array, int_list
 from kvferry.engine.layout.pool import Epoch, KVPool
-from kvferry.engine.reuse.allocator import Allocator, PoolExhausted
+from kvferry.engine.reuse.allocator import Allocator, PoolExhausted, require_blocks
 from kvferry.engine.reuse.keys import PrefixKeys
 from kvferry.engine.reuse.lookup import PrefixLookup
 from kvferry.engine.reuse.reservation import CachedRequest, Checkpoint, Releases, Reservation
@@ -142,7 +141,7 @@ class PrefixCache:
             raise ValueError(f"an extent may have at most {MAX_TOKENS:,} tokens, not {length:,}")
         self._reap()
         fresh = {name: -(-length // size) - len(request.tables[name]) for name, size in self._block_tokens.items()}
-        self._require(fresh, Counter())
+        require_blocks(self._blocks, fresh, (), request.held_blocks())
         self._grow(request, fresh)
         request.tokens.grow(tokens)
 
@@ -309,15 +308,15 @@ class PrefixCache:
 
     def _allocate(self, request: CachedRequest, hit: int, cached: Mapping[str, list[int]], *, inherit: bool) -> None:
         length = len(request.tokens)
-        pinned = [(self._blocks[name], block) for name, table in cached.items() for block in table if block != HOLE]
+        pinned = [(name, block) for name, table in cached.items() for block in table if block != HOLE]
         fresh = {name: -(-length // size) - hit // size for name, size in self._block_tokens.items()}
         fresh |= dict.fromkeys(self._states, 1)
         holes = {name: max(0, each.window(length).start - len(cached[name])) for name, each in request.trimmed.items()}
         for name, count in holes.items():
             fresh[name] -= count
-        self._require(fresh, Counter(blocks for blocks, block in pinned if not blocks.is_pinned(block)))
-        for blocks, block in pinned:
-            blocks.pin(block)
+        require_blocks(self._blocks, fresh, pinned, ())
+        for name, block in pinned:
+            self._blocks[name].pin(block)
         for name in self._block_tokens:
             request.tables[name].grow([*cached[name], *[HOLE] * holes.get(name, 0)])
         for name in self._rows.groups:
@@ -334,7 +333,8 @@ class PrefixCache:
             windows, length = request.trimmed, len(request.tokens)
             holes = {name: windows[name].holes(wanted) for name, wanted in rows.items()}
             spare = {name: windows[name].unwritten(spare_after, length)[: len(holes[name])] for name in rows}
-            self._require({name: len(holes[name]) - len(spare[name]) for name in rows}, Counter())
+            fresh = {name: len(holes[name]) - len(spare[name]) for name in rows}
+            require_blocks(self._blocks, fresh, (), request.held_blocks())
             for name, indices in holes.items():
                 windows[name].fill(indices, spare[name])
 
@@ -355,15 +355,6 @@ class PrefixCache:
             if start < request.held_from.get(group.name, 0) or HOLE in blocks:
                 return False
         return True
-
-    def _require(self, fresh: Mapping[str, int], revived: Counter[Allocator]) -> None:
-        for name, count in fresh.items():
-            blocks = self._blocks[name]
-            revived[blocks] += count
-            if revived[blocks] > blocks.available:
-                raise PoolExhausted(
-                    f"group {name!r} needs {revived[blocks]} blocks, but {blocks.available} of {blocks.count} are free"
-                )
 
     def _grow(self, request: CachedRequest, fresh: Mapping[str, int]) -> None:
         for name, count in fresh.items():
@@ -468,6 +459,11 @@ def index_of(cache: PrefixCache) -> BlockIndex:
     if not isinstance(cache, PrefixCache):
         raise TypeError(f"expected a PrefixCache, not {type(cache).__name__}")
     return cache._index  # noqa: SLF001
+
+
+def watch_releases(cache: PrefixCache, watcher: Callable[[], None]) -> None:
+    """Call `watcher` whenever a released extent's blocks may have come free."""
+    cache._releases.watchers.append(watcher)  # noqa: SLF001
 
 
 def drop_prefixes(cache: PrefixCache, numbers: Collection[int]) -> Scrubbed:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NoReturn, Self
 
 import numpy as np
 
-from kvferry.engine.extent import BlockOwner, Extent, Prompt, Snapshot
+from kvferry.engine.extent import HOLE, BlockOwner, Extent, Prompt, Snapshot
 from kvferry.engine.index import Arrived, BlockIndex, Recorded
 from kvferry.engine.layout.checks import int_list
 from kvferry.engine.layout.pool import KVPool
@@ -61,6 +61,11 @@ class CachedRequest(BlockOwner):
         self.verdict: Verdict | None = None
         self.uncommitted = False
         self.harmless: dict[int, Verdict] = {}  # by id, of receives that never touched it: their commit does nothing
+
+    def held_blocks(self) -> Iterator[tuple[str, int]]:
+        yield from self.checkpoint.slots.items()
+        yield from self.kept_blocks
+        yield from ((name, block) for name, table in self.tables.items() for block in table if block != HOLE)
 
     def require_open(self) -> None:
         if self.released:
@@ -163,11 +168,17 @@ class Releases:
         self._serials = itertools.count()
         self._waiting: dict[CachedRequest, int] = {}
         self._changed: deque[CachedRequest] = deque()  # a BlockingEngine's thread appends to it
+        self.watchers: list[Callable[[], None]] = []
 
     def add(self, request: CachedRequest) -> None:
         self._waiting[request] = next(self._serials)
-        request.on_transfer_end = self._changed.append  # a transfer that ends before this is seen by the next line
+        request.on_transfer_end = self._note  # a transfer that ends before this is seen by the next line
+        self._note(request)
+
+    def _note(self, request: CachedRequest) -> None:
         self._changed.append(request)
+        for watcher in self.watchers:
+            watcher()
 
     def take_idle(self) -> list[CachedRequest]:
         """Those that no transfer pins any longer. They come in order of release, which every rank agrees on."""

@@ -1,1 +1,1 @@
-"""The parts of serving_loop.py. Start with roles.py, which is where kvferry is called."""
+"""The parts of serving_loop.py. Start with worker.py, which is where kvferry is called."""

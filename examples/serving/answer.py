@@ -4,10 +4,10 @@ from serving.messages import Request, Update
 
 
 class Answer:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, reused_tokens: int = 0) -> None:
         self.tokens: list[int] = []
         self.finish: str | None = None
-        self.reused_tokens = 0
+        self.reused_tokens = reused_tokens
         self._limit = request.max_new_tokens
         self._stop_tokens = {stop[0] for stop in request.stop if len(stop) == 1}
         self._stop_sequences = [stop for stop in request.stop if len(stop) > 1]

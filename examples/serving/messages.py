@@ -16,7 +16,7 @@ class Settings:
     model: str
     pool_tokens: int = 4096  # in each worker
     block_tokens: int = 16
-    chunk_tokens: int = 128  # the most that one model step computes: a multiple of block_tokens
+    step_tokens: int = 128  # the most that one model step computes
     timeout_s: float = 120.0  # of a transfer, which when streamed includes the rest of its prefill
     faults: dict[str, float] = field(default_factory=dict)  # each kind's chance, for each chunk that decode receives
     max_repairs: int = 2

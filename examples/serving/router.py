@@ -71,9 +71,9 @@ class Router:
         id = uuid.uuid4().hex  # an engine takes each id once
         with self.prefill.order(id, "prefill", request=request) as offers:
             # Decode takes blocks only after prefill has. In any order, two requests could each hold one pool and
-            # wait for the other. If prefill fails or is gone, there is no source, and decode does all the work.
-            source = (await offers.get()).get("source")
-            with self.decode.order(id, "decode", request=request, source=source) as updates:
+            # wait for the other. If prefill fails or is gone, there is no sender, and decode does all the work.
+            sender = (await offers.get()).get("sender")
+            with self.decode.order(id, "decode", request=request, sender=sender) as updates:
                 while True:
                     update = Update(**await _expect(updates, "update"))
                     if update.tokens or update.finish:

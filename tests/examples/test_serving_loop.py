@@ -6,7 +6,6 @@ import random
 import runpy
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,14 +17,14 @@ import transformers
 from serving.answer import Answer
 from serving.messages import Request, Settings
 from serving.router import WorkerError, open_router
-from serving.scheduler import Scheduler
 from serving_rig import VOCAB, ask, cut, greedy, idle_reports, router_in_this_process, save_model, words
 from support import until
 
+from kvferry.engine import Engine, Scheduler
 from kvferry.engine.hosts.transformers import PagedModel
 from kvferry.transport.faults import KINDS
 
-SMALL = {"block_tokens": 4, "chunk_tokens": 16}
+SMALL = {"block_tokens": 4, "step_tokens": 16}
 FAULTY = {"faults": dict.fromkeys(KINDS, 0.03), "max_repairs": 1}
 STOPS = [[token] for token in range(0, VOCAB, 32)]
 
@@ -113,7 +112,8 @@ async def test_answers_that_outgrow_the_pool_together_take_turns_and_one_that_ca
         _, decode = await idle_reports(router)
     assert [answer for answer, _ in results[:4]] == [greedy(model, each.tokens, 30) for each in requests]
     assert decode["preemptions"] > 1
-    for error, cause in zip(results[4:], ["needs 13 blocks", "needs 13 blocks", "out of range"], strict=True):
+    never = "can never fit: group 'full' needs 13 blocks"
+    for error, cause in zip(results[4:], [never, never, "out of range"], strict=True):
         assert isinstance(error, WorkerError)
         assert cause in str(error)
 
@@ -139,11 +139,14 @@ async def test_a_cancel_during_prefill_keeps_the_blocks_until_the_model_stops_an
 
 async def test_a_whole_prompt_without_its_first_token_is_rerun(llama):
     paged = PagedModel.allocate(llama[0], name="tiny", max_tokens=64)
-    with ThreadPoolExecutor(1) as thread, paged.cache.reserve(words(32, 0), salt=b"") as extent:
-        with pytest.raises(ValueError, match="no valid token"):
-            paged.rerun(extent)
-        scheduler = Scheduler(paged, thread, 16)
-        assert [await scheduler.complete(extent) for _ in range(2)] == greedy(llama[0], words(32, 0), 1) * 2
+    async with Engine(paged.pool) as engine:
+        scheduler = Scheduler(engine, paged.cache, lambda *step: paged.forward(*step).argmax())
+        async with scheduler.reserve(words(32, 0), salt=b"") as generation:
+            with pytest.raises(ValueError, match="no valid token"):
+                paged.rerun(generation.extent)
+            paged.prefill(generation.extent)
+            assert [int(paged.rerun(generation.extent).argmax())] == greedy(llama[0], words(32, 0), 1)
+            assert [await generation.next_token() for _ in range(2)] == greedy(llama[0], words(32, 0), 2)
 
 
 def test_stop_sequences_never_show_and_only_longer_ones_hold_tokens_back():
