@@ -141,9 +141,12 @@ def require_blocks(
 
 def _exhausted(group: str, blocks: Allocator, needed: int, held: int) -> PoolExhausted:
     free, count = blocks.available, blocks.count
-    outlook = "the pool is full for now" if held + needed <= count else "the request can never fit"
-    besides = f", besides the {held} that it uses" if held else ""
-    message = f"{outlook}: group {group!r} needs {needed} blocks, but {free} of {count} are free{besides}"
+    if held + needed <= count:
+        message = f"the pool is full for now: group {group!r} needs {needed} blocks, but {free} of {count} are free"
+    else:
+        message = (
+            f"the request can never fit: group {group!r} needs {held + needed} blocks, but {free} of {count} are free"
+        )
     return PoolExhausted(
         message, group=group, needed_blocks=needed, held_blocks=held, free_blocks=free, num_blocks=count
     )
