@@ -45,18 +45,23 @@ class Progress:
     def __init__(self, shared: Resources, place: int, tokens: list[int], salt: bytes) -> None:
         self.shared, self.tokens = shared, tokens
         self.token: int | None = None
-        self.holding = False
         self._place, self._salt = place, salt
+        self._holding = self._computing = self._ended = False
 
     async def reserve(self) -> None:
         attempt = partial(self.shared.cache.reserve, self.tokens, salt=self._salt, trim_windows=True)
         self.extent = await self.shared.queue.take(self._place, attempt)
-        self.tokens, self.holding = self.extent.tokens, True
+        self.tokens, self._holding = self.extent.tokens, True
 
-    def release(self) -> None:
-        if self.holding:
-            self.holding = False
-            self.extent.release()
+    def end(self) -> None:
+        """If another task is still in `compute`, the model may be writing, so that call releases the blocks."""
+        self._ended = True
+        if not self._computing:
+            self._release()
+
+    def require_idle(self) -> None:
+        if self._ended or self._computing:
+            raise RuntimeError("this generation has ended" if self._ended else "another task awaits its next token")
 
     def append(self, token: int) -> None:
         try:
@@ -68,9 +73,21 @@ class Progress:
 
     async def compute(self) -> int:
         """Compute whatever is not valid. If cancelled, it can be called again."""
+        self._computing = True
+        try:
+            return await self._compute()
+        except asyncio.CancelledError:
+            self.shared.cancelled = True
+            raise
+        finally:
+            self._computing = False
+            if self._ended:
+                self._release()
+
+    async def _compute(self) -> int:
         if self.token is None and self.extent.valid_tokens == len(self.tokens):
-            self.release()  # all the KV came, but no token. A new reservation leaves the last block to be computed.
-        if not self.holding:
+            self._release()  # all the KV came, but no token. A new reservation leaves the last block to be computed.
+        if not self._holding:
             await self.reserve()
         while self.token is None:
             if not await self._try_step():
@@ -92,20 +109,24 @@ class Progress:
         try:
             await self.shared.runner.step(self.extent, self._stepped)
         except PoolExhausted as error:
-            if not (error.can_fit and self.holding):
+            if not (error.can_fit and self._holding):  # it holds nothing if the model raised this
                 raise
             return False
         return True
 
     def _stepped(self, token: int | None) -> None:
         if token is None:
-            self.release()  # recurrent state may be anywhere between the step's two ends
+            self._release()  # recurrent state may be anywhere between the step's two ends
         elif self.extent.valid_tokens == len(self.tokens):
             self.token = token
 
     def _preempt(self) -> None:
         self.shared.counts["preemptions"] += 1
-        self.release()
+        self._release()
+
+    def _release(self) -> None:
+        self._holding = False
+        self.extent.release()
 
 
 class Generation:
@@ -119,7 +140,6 @@ class Generation:
         self.verdict: Verdict | None = None
         self._progress = progress
         self._returned: int | None = None  # the last token, until it is appended
-        self._running = self._ended = False
 
     @property
     def extent(self) -> Extent:
@@ -131,29 +151,9 @@ class Generation:
 
         If cancelled, it waits for a model step that has begun, and a later call goes on from there.
         """
-        progress = self._progress
-        if self._ended or self._running:
-            raise RuntimeError("this generation has ended" if self._ended else "another task awaits its next token")
+        self._progress.require_idle()
         if self._returned is not None:
-            progress.append(self._returned)
-        self._returned, self._running = None, True
-        try:
-            self._returned = await progress.compute()
-        except asyncio.CancelledError:
-            progress.shared.cancelled = True
-            raise
-        finally:
-            self._running = False
-            if self._ended:
-                progress.release()
+            self._progress.append(self._returned)
+            self._returned = None
+        self._returned = await self._progress.compute()
         return self._returned
-
-    def _end(self) -> None:
-        """If another task is still in `next_token`, the model may be writing, so that call releases the blocks."""
-        self._ended = True
-        if not self._running:
-            self._progress.release()
-
-
-def end(generation: Generation) -> None:
-    generation._end()  # noqa: SLF001

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 
 from kvferry.engine.api.engine import Engine, ranks_of
-from kvferry.engine.api.generation import Generation, Progress, Resources, end
+from kvferry.engine.api.generation import Generation, Progress, Resources
 from kvferry.engine.api.handle import Handle
 from kvferry.engine.api.steps import Forward, StepRunner
 from kvferry.engine.extent import Prompt
@@ -115,7 +115,7 @@ class Scheduler:
         try:
             yield generation
         finally:
-            end(generation)
+            progress.end()
 
     @asynccontextmanager
     async def _in_step_with_ranks(self) -> AsyncIterator[None]:

@@ -141,12 +141,9 @@ def require_blocks(
 
 def _exhausted(group: str, blocks: Allocator, needed: int, held: int) -> PoolExhausted:
     free, count = blocks.available, blocks.count
-    if held + needed <= count:
-        message = f"the pool is full for now: group {group!r} needs {needed} blocks, but {free} of {count} are free"
-    else:
-        message = (
-            f"the request can never fit: group {group!r} needs {held + needed} blocks, but {free} of {count} are free"
-        )
+    total = held + needed
+    outlook = "the pool is full for now" if total <= count else f"a request of {total} blocks can never fit"
+    message = f"group {group!r} needs {needed} blocks, but {free} of {count} are free: {outlook}"
     return PoolExhausted(
         message, group=group, needed_blocks=needed, held_blocks=held, free_blocks=free, num_blocks=count
     )

@@ -28,8 +28,8 @@ def test_full_for_now_and_never():
         grown = refusal(cache.extend, held, [0] * 49)
     assert numbers(now) == (True, "full", 8, 0, 3, 8)
     assert numbers(shared) == numbers(grown) == (False, "full", 4, 5, 3, 8)
-    assert str(now) == "the pool is full for now: group 'full' needs 8 blocks, but 3 of 8 are free"
-    assert str(grown) == "the request can never fit: group 'full' needs 9 blocks, but 3 of 8 are free"
+    assert str(now) == "group 'full' needs 8 blocks, but 3 of 8 are free: the pool is full for now"
+    assert str(grown) == "group 'full' needs 4 blocks, but 3 of 8 are free: a request of 9 blocks can never fit"
     copy = pickle.loads(pickle.dumps(grown))
     assert (numbers(copy), str(copy)) == (numbers(grown), str(grown))
 

@@ -8,7 +8,7 @@ from oracle import Truth
 from scheduler_rig import answer, cancelled, open_workers, serve, turns
 from support import RECURRENT, SPEC, WINDOWED, open_side, prompt, spec_with, until
 
-from kvferry.engine import Group, PoolExhausted
+from kvferry.engine import Group, MemoryStore, PoolExhausted
 from kvferry.transport.faults import FaultPlan
 
 MIXED = spec_with(Group("full"), Group("window", "window", 32), Group("state", "state"))
@@ -41,6 +41,20 @@ async def test_a_verified_prompt_without_a_first_token_gets_one(spec, meta):
         [sending] = sender.send("request", sender.extents(prompt(96), Truth(spec, 96), salt=b"0"), meta=meta)
         generation = await answer(decode.scheduler.receive("request", prompt(96), salt=b"0", source=sender.address), 3)
         assert generation.verdict.verified and (await sending).verified
+
+
+@KINDS
+@pytest.mark.parametrize("length", [96, 150])
+async def test_a_reserved_request_computes_only_what_a_fetch_did_not_bring(spec, length):
+    store = MemoryStore(spec, max_bytes=1 << 24)
+    async with open_workers(spec) as [earlier], earlier.reserve(96) as generation:
+        await generation.next_token()
+        assert await earlier.engine.send("save", generation.extent, to=store)
+    async with open_workers(spec) as [worker], worker.reserve(length) as generation:
+        worker.cache.commit(generation.extent, await worker.engine.fetch("load", generation.extent, sources=[store]))
+        assert generation.extent.valid_tokens == 96
+        assert await generation.next_token() == prompt(length + 1)[length]
+        assert length == 96 or worker.steps[0][0] == 96
 
 
 async def test_kv_moves_while_prefill_computes_and_prefill_stops_when_decode_hangs_up():

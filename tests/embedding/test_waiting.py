@@ -81,7 +81,7 @@ async def test_prompts_that_all_lack_a_window_block_all_finish():
 
 async def test_a_window_that_can_never_be_computed_is_refused():
     async with open_workers(WINDOWED, {"full": 64, "window": 2}) as [worker]:
-        with pytest.raises(PoolExhausted, match="never fit: group 'window'"):
+        with pytest.raises(PoolExhausted, match=r"group 'window'.*never fit"):
             await answer(worker.reserve(160))
 
 

@@ -112,7 +112,7 @@ async def test_answers_that_outgrow_the_pool_together_take_turns_and_one_that_ca
         _, decode = await idle_reports(router)
     assert [answer for answer, _ in results[:4]] == [greedy(model, each.tokens, 30) for each in requests]
     assert decode["preemptions"] > 1
-    never = "can never fit: group 'full' needs 13 blocks"
+    never = "a request of 13 blocks can never fit"
     for error, cause in zip(results[4:], [never, never, "out of range"], strict=True):
         assert isinstance(error, WorkerError)
         assert cause in str(error)
