@@ -51,6 +51,7 @@ async def test_a_reserved_request_computes_only_what_a_fetch_did_not_bring(spec,
         await generation.next_token()
         assert await earlier.engine.send("save", generation.extent, to=store)
     async with open_workers(spec) as [worker], worker.reserve(length) as generation:
+        worker.cache.prepare_load(generation.extent, 96)
         worker.cache.commit(generation.extent, await worker.engine.fetch("load", generation.extent, sources=[store]))
         assert generation.extent.valid_tokens == 96
         assert await generation.next_token() == prompt(length + 1)[length]
