@@ -11,6 +11,8 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -35,6 +37,20 @@ class Resources:
     prefill_turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     counts: Counter[str] = field(default_factory=Counter)
     cancelled: bool = False  # whether any request has been
+
+    @asynccontextmanager
+    async def holding(self, turn: asyncio.Lock) -> AsyncIterator[None]:
+        """Hold a lock, and count the wait for it."""
+        self.counts["waits"] += turn.locked()
+        self.counts["waiting"] += 1
+        try:
+            await turn.acquire()
+        finally:
+            self.counts["waiting"] -= 1
+        try:
+            yield
+        finally:
+            turn.release()
 
 
 class Progress:
@@ -92,7 +108,7 @@ class Progress:
         while self.token is None:
             if not await self._try_step():
                 self._preempt()
-                async with self.shared.prefill_turn:
+                async with self.shared.holding(self.shared.prefill_turn):
                     await self.reserve()
                     while self.token is None:
                         await self.step_in_turn()

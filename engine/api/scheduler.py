@@ -44,10 +44,13 @@ class Scheduler:
         self._group_turn = asyncio.Lock() if ranks_of(engine) > 1 else None
 
     def stats(self) -> dict[str, int]:
-        """Counters since the start, and how many requests are `waiting` for blocks now."""
+        """Counters since the start, and how many requests are `waiting` now, for blocks or for their turn."""
         shared = self._shared
         counts = {name: shared.counts[name] for name in ("reused_tokens", "recomputed_tokens", "preemptions")}
-        return counts | {"waits": shared.queue.waits, "waiting": len(shared.queue)}
+        return counts | {
+            "waits": shared.counts["waits"] + shared.queue.waits,
+            "waiting": shared.counts["waiting"] + len(shared.queue),
+        }
 
     @asynccontextmanager
     async def reserve(self, tokens: Iterable[int], *, salt: bytes) -> AsyncIterator[Generation]:
@@ -88,7 +91,7 @@ class Scheduler:
         """
         progress = self._arrive(tokens, salt)
         async with self._in_step_with_ranks(), AsyncExitStack() as stack:
-            async with self._shared.prefill_turn:
+            async with self._shared.holding(self._shared.prefill_turn):
                 extent = (await stack.enter_async_context(self._admitted(progress))).extent
                 sending = self._engine.send(id, extent, ready=extent.valid_tokens)
                 await stack.enter_async_context(_ended(sending))
@@ -120,7 +123,7 @@ class Scheduler:
     @asynccontextmanager
     async def _in_step_with_ranks(self) -> AsyncIterator[None]:
         try:
-            async with self._group_turn or nullcontext():
+            async with nullcontext() if self._group_turn is None else self._shared.holding(self._group_turn):
                 if self._group_turn is not None and self._shared.cancelled:
                     raise RuntimeError(
                         "a request was cancelled on this rank, so its cache may differ from the other ranks'; "

@@ -97,7 +97,7 @@ async def test_prefills_that_are_short_of_window_blocks_wait_and_all_are_verifie
     async with open_workers(WINDOWED, sizes) as [prefill], open_workers(WINDOWED, 10) as [decode]:
         served = await asyncio.gather(*(serve(prefill, decode, str(seed), 144, seed, count=9) for seed in range(5)))
         assert all(sent.verified for _, sent in served)
-        assert prefill.scheduler.stats()["waits"]
+        assert prefill.scheduler.stats()["waits"] > 4  # each but the first waited for its turn, and some for blocks too
 
 
 @KINDS
