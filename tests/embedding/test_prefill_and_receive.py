@@ -120,7 +120,7 @@ async def test_a_crowd_with_faults_and_cancels_in_small_pools(spec):
 
 @KINDS
 async def test_the_ranks_of_a_group_take_the_same_steps_and_cache_the_same(spec):
-    faulty = {1: {"faults": FaultPlan({"flip_bit": 0.5})}}
+    faulty = {1: {"faults": FaultPlan({"flip_bit": 1.0}, limit=4)}}
     async with (
         open_workers(spec, 20, tp=2) as prefills,
         open_workers(spec, 20, tp=2, by_rank=faulty, max_repairs=0) as decodes,
