@@ -120,7 +120,8 @@ class Instance(ExitStack):
             caches=True,
         )
         states, routes = [name for name in layout.groups if name != "full"], Routes(beyond_loopback=False)
-        self.manager = Manager(self.engine, rank, 1, PAGE, states, Handoffs(self.metadata), weights, routes, 20)
+        handoffs, self.refused = Handoffs(self.metadata), []
+        self.manager = Manager(self.engine, rank, 1, PAGE, states, handoffs, weights, routes, 20, self.refused.append)
 
     def serve(self, port=0, *, replica=0, replicas=1):
         if replica == 0:

@@ -28,7 +28,7 @@ def start_pair(launch, model, prefill=(), decode=(), **both):
 
 def warnings_of(server):
     """kvferry's own lines, less the one that says it is on."""
-    return [line for line in server.log.read_text().splitlines() if re.search("verified|repaired|kvferry:", line)]
+    return [line for line in server.log.read_text().splitlines() if re.search("verified|kvferry:", line)]
 
 
 def seeded_run(pair, seed, rounds):
@@ -82,6 +82,7 @@ class Kind:
         assert pair.decode.metric("kvferry_transfers_total", direction="receive", outcome="verified") == 4
         assert pair.prefill.metric("kvferry_transfers_total", direction="send", outcome="verified") == 4
         assert pair.decode.metric("kvferry_tokens_admitted_total") == 1 + 16 + 50 + 200
+        assert pair.decode.metric("kvferry_transfers_pending") == 0
         assert warnings_of(pair.prefill) == warnings_of(pair.decode) == []
         assert "kvferry" not in plain.call("/metrics")[1]
         plain.kill()
@@ -147,7 +148,7 @@ class TestFull(Kind):
         assert wrong_rows(pair.rows, rid)[1] == []
         assert pair.decode.metric("kvferry_repairs_total") > before
         (line,) = lines_about(pair.decode, rid)
-        assert re.search(r"was repaired: .* at tokens \d+ to \d+.*\(peer tcp://127.0.0.1:\d+\)", line)
+        assert re.search(r"[1-9] repairs.* at tokens \d+ to \d+.*\(peer tcp://127.0.0.1:\d+\)", line)
 
     def test_without_the_checks_a_fault_gives_wrong_tokens_and_poisons_the_cache(self, pair):
         tokens, rid = prompt(150, "control"), "rows unchecked fault=misroute:1000:0"

@@ -211,6 +211,7 @@ def test_another_back_end_s_bootstrap_server_is_named(decode):
             decode.receiver(request(), server.server_port)
         )
     assert "bootstrap_port" in error_of(decode.receiver(request(), 70_000))
+    assert decode.refused == [20, 20]  # for the metrics, since no transfer has counted these tokens
 
 
 def test_an_engine_on_another_machine_needs_a_secret():

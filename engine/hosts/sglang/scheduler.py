@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from functools import cache, partial, wraps
 from importlib import import_module
@@ -103,11 +104,22 @@ def _spares_weights(name: str, request: Any) -> bool:
     return name == "check_weights" and request.action != "reset_tensors"
 
 
-def publish_metrics(engine: BlockingEngine, rank: WorkerRank) -> None:
-    """SGLang's /metrics adds up the series of all its processes."""
-    if context.get_observability().enable_metrics:
-        (series, values), meter = _series(rank.replica), Meter(engine, leads=rank.number == 0)
-        engine.observe(lambda _: series.record(values, meter.take()))
+def publish_metrics(engine: BlockingEngine, rank: WorkerRank) -> Callable[[int], None]:
+    """SGLang's /metrics adds up the series of all its processes.
+
+    Call the result after starting a transfer, with 0, or with the tokens of a request that failed without one.
+    """
+    if not context.get_observability().enable_metrics:
+        return lambda _: None
+    (series, values), meter, lock = _series(rank.replica), Meter(engine, leads=rank.number == 0), threading.Lock()
+
+    def record(refused_tokens: int) -> None:
+        with lock:
+            meter.changed(refused_tokens)
+            series.record(values, meter.take())
+
+    engine.observe(lambda _: record(0))
+    return record
 
 
 @cache

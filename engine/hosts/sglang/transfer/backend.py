@@ -141,11 +141,11 @@ def _make_manager(original: Callable[[Any], Any], queue: Any) -> Manager:
         weights=watch_weights(scheduler, engine, rank),
         routes=Routes(beyond_loopback=settings.beyond_loopback),
         timeout_s=settings.engine["timeout_s"],
+        record_metrics=publish_metrics(engine, rank),
         kv_args=kv_args,
     )
     if isinstance(queue, DecodePreallocQueue) and context.get_disagg().disaggregation_decode_enable_radix_cache:
         _guard_radix_cache(queue, pool)
-    publish_metrics(engine, rank)
     if rank.number == 0:
         if isinstance(queue, PrefillBootstrapQueue):
             _register(manager)

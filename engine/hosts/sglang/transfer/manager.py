@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -35,6 +35,7 @@ class Manager:
     weights: Weights
     routes: Routes
     timeout_s: float
+    record_metrics: Callable[[int], None]
 
     # The rest is what SGLang's queues read.
     kv_args: Any = None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import logging
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -16,12 +15,10 @@ from kvferry.engine.hosts.common.blocks import wipe
 from kvferry.engine.hosts.sglang.transfer.manager import Manager
 from kvferry.engine.hosts.sglang.transfer.requests import again, replica_of, salt_of, tables_of, transfer_id
 from kvferry.engine.hosts.sglang.transfer.routes import Replica
-from kvferry.engine.hosts.sglang.transfer.transfer import Poll, Transfer, printable
+from kvferry.engine.hosts.sglang.transfer.transfer import Poll, Transfer
 from kvferry.engine.layout.checks import require_int
 from kvferry.engine.verdict import Verdict
 from kvferry.transport.address import Tcp
-
-log = logging.getLogger("kvferry")
 
 
 class Receiver(Transfer):
@@ -86,6 +83,11 @@ class Receiver(Transfer):
         tables, self._unverified = self._unverified, {}
         wipe(self.kv_mgr.engine.pool, tables)
 
+    def failure_exception(self) -> None:
+        if self._row is None and not self.failed_by_requested_abort():  # the engine has not seen its tokens
+            self.kv_mgr.record_metrics(len(self._request.origin_input_ids))
+        super().failure_exception()
+
     def recompute(self, payload: dict[str, Any]) -> None:
         """Ask the prefill instance for a retracted request's KV. A failure ends the transfer."""
         if (replica := self._replica) is not None:
@@ -103,11 +105,12 @@ class Receiver(Transfer):
             self._fail(f"kvferry: {server} did not compute the retracted request again: {error}")
 
     def _claim(self, replicas: list[Replica]) -> None:
-        number = replica_of(self._request, len(replicas))
+        manager, rid, number = self.kv_mgr, self._request.rid, replica_of(self._request, len(replicas))
         replica = self._replica = replicas[require_int("disagg_prefill_dp_rank", number, 0, len(replicas) - 1)]
-        self._peer, name = replica.address, transfer_id(self.bootstrap_room, self._request.rid + self._suffix)
-        self._handle = self.kv_mgr.engine.receive(name, None, source=replica.address, incarnation=replica.incarnation)
-        self.kv_mgr.weights.require_flushed()
+        self._peer, name = replica.address, transfer_id(self.bootstrap_room, rid + self._suffix)
+        self._handle = manager.engine.receive(name, None, source=self._peer, incarnation=replica.incarnation, label=rid)
+        manager.record_metrics(0)
+        manager.weights.require_flushed()
 
     def _decline(self, route: Future[list[Replica]]) -> None:
         """The request ended before its route was known. Its offer would wait for the whole lease."""
@@ -121,5 +124,3 @@ class Receiver(Transfer):
         self._unverified = {}
         self.kv_mgr.handoffs.write(self._row, verdict.meta)
         self._delivered = True
-        if verdict.repairs and self.kv_mgr.rank.number == 0:
-            log.warning("request %r was repaired: %s (peer %s)", self._request.rid, printable(str(verdict)), self._peer)

@@ -30,7 +30,9 @@ class Sender(Transfer):
         with self._failing_alone():
             no_pages: dict[str, list[int]] = {group.name: [] for group in manager.engine.pool.spec.groups}
             extent = Extent(tokens, no_pages, salt=salt_of(request, len(tokens)))
-            self._handle = manager.engine.send(transfer_id(self.bootstrap_room, request.rid), extent, ready=0)
+            name = transfer_id(self.bootstrap_room, request.rid)
+            self._handle = manager.engine.send(name, extent, ready=0, label=request.rid)
+            manager.record_metrics(0)
             manager.weights.require_flushed()
             if (asked := replica_of(request, manager.replicas)) != (own := manager.rank.replica):
                 raise ValueError(f"decode will ask replica {asked}, and this is {own}: set disagg_prefill_dp_rank")
