@@ -98,9 +98,8 @@ class Process:
     def __init__(self, command, port, log, environment=None):
         self.port, self.log = port, log
         with log.open("w") as file:
-            self.process = subprocess.Popen(
-                [str(part) for part in command], stdout=file, stderr=file, env=environment, start_new_session=True
-            )
+            options = {"stdout": file, "stderr": file, "env": environment, "cwd": log.parent}
+            self.process = subprocess.Popen([str(part) for part in command], start_new_session=True, **options)
 
     def ready(self, path="/model_info"):
         def answers():

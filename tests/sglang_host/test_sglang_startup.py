@@ -75,7 +75,7 @@ class TestRealServers:
     @pytest.mark.parametrize(
         ("role", "options", "message"),
         [
-            ("decode", {"plugins": []}, "invalid choice: 'kvferry'"),
+            ("decode", {"environment": {"SGLANG_PLUGINS": "others"}}, "invalid choice: 'kvferry'"),
             (None, {"disaggregation_transfer_backend": "kvferry"}, "needs --disaggregation-mode"),
             ("decode", {"enable_pd_role_switch": True}, "kvferry does not support switching roles"),
             ("prefill", {"settings": {"transprot": "tcp"}}, "KVFERRY_SETTINGS has unknown keys"),
