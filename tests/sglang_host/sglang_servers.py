@@ -140,6 +140,8 @@ class Server(Process):
         if role is not None:
             flags = {"disaggregation_transfer_backend": "kvferry", "disaggregation_bootstrap_port": free_port()} | flags
             flags["disaggregation_mode"] = role
+        if role == "decode":  # the default needs 10 GiB of free memory
+            flags["disaggregation_decode_retraction_backup"] = "cpu_tensor"
         self.bootstrap_port = flags.get("disaggregation_bootstrap_port")
         python = os.environ["SGLANG_PYTHON"]
         command = [python, "-c", PARENT, python, "-m", "sglang.launch_server"]

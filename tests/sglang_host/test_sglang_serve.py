@@ -282,8 +282,7 @@ class TestPretrained:
         )
         options = {"skip_tokenizer_init": False, "skip_server_warmup": False, "plugins": ["kvferry"]}
         plain = launch(model, **options)
-        backup = {"hicache_ratio": 2}  # or decode's pool for retractions needs 10 GiB of free memory
-        pair, port = start_pair(launch, model, decode=backup, **options), free_port()
+        pair, port = start_pair(launch, model, **options), free_port()
         command = [sys.executable, "-m", "sglang_router.launch_router", "--pd-disaggregation", "--host", "127.0.0.1"]
         command += ["--port", port, "--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
         command += ["--prefill", f"http://127.0.0.1:{pair.prefill.port}", pair.prefill.bootstrap_port]
