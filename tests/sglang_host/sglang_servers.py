@@ -98,9 +98,8 @@ class Process:
     def __init__(self, command, port, log, environment=None):
         self.port, self.log = port, log
         with log.open("w") as file:
-            self.process = subprocess.Popen(
-                [str(part) for part in command], stdout=file, stderr=file, env=environment, start_new_session=True
-            )
+            options = {"stdout": file, "stderr": file, "env": environment, "cwd": log.parent}
+            self.process = subprocess.Popen([str(part) for part in command], start_new_session=True, **options)
 
     def ready(self, path="/model_info"):
         def answers():
@@ -141,6 +140,8 @@ class Server(Process):
         if role is not None:
             flags = {"disaggregation_transfer_backend": "kvferry", "disaggregation_bootstrap_port": free_port()} | flags
             flags["disaggregation_mode"] = role
+        if role == "decode":  # the default needs 10 GiB of free memory
+            flags["disaggregation_decode_retraction_backup"] = "cpu_tensor"
         self.bootstrap_port = flags.get("disaggregation_bootstrap_port")
         python = os.environ["SGLANG_PYTHON"]
         command = [python, "-c", PARENT, python, "-m", "sglang.launch_server"]
