@@ -227,6 +227,7 @@ def test_new_weights_end_old_transfers_and_need_a_flush_and_a_peer_that_has_them
     def update(instance):
         instance.manager.weights.changing()
         instance.model.weight += 1
+        instance.manager.weights.rename()
 
     pending = prefill.sender(request())
     update(prefill)
@@ -241,4 +242,19 @@ def test_new_weights_end_old_transfers_and_need_a_flush_and_a_peer_that_has_them
     decode.manager.weights.flushed()
     assert arrives(prefill, decode)
     prefill.manager.weights.changing()  # an update that is refused, and writes nothing
+    prefill.manager.weights.rename()
     assert arrives(prefill, decode)
+
+
+def test_nothing_is_sent_while_an_update_is_under_way(prefill, decode):
+    prefill.manager.weights.changing()
+    assert "the weights are being updated" in error_of(ferry(prefill, decode)[0])
+
+
+def test_kv_that_arrived_before_an_update_is_not_decoded_after_it(prefill, decode):
+    _, receiver = ferry(prefill, decode)
+    assert reaches(receiver, SUCCESS)
+    decode.manager.weights.changing()
+    decode.model.weight += 1
+    decode.manager.weights.rename()
+    assert "the weights changed after" in error_of(receiver)

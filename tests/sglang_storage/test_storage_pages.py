@@ -117,6 +117,17 @@ def test_ranks_share_pages_only_if_they_hold_the_same_heads(attach, writer, read
 
 
 @both_stores
+def test_checkpoints_of_one_name_share_no_pages_if_their_values_differ(attach):
+    first, second = Cache(), Cache()
+    writer, reader = attach(first), attach(second)
+    writer.use_weights(name := writer.engine.pool.spec.model, b"one digest")
+    assert all(save(writer, first))
+    for values, shared in (b"another digest", False), (b"one digest", True):
+        reader.use_weights(name, values)
+        assert load(reader, second) == [shared] * 5
+
+
+@both_stores
 def test_pages_belong_to_their_weights(attach):
     pages = attach(cache := Cache())
     save(pages, cache)

@@ -11,8 +11,15 @@ TIMEOUT_S = 1200
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(TIMEOUT_S + 60)]
 
+KINDS = (
+    *("dense attention", "MLA", "chunked attention", "DeepSeek V3.2", "DeepSeek V4", "MiniMax-M3", "per-token scales"),
+    *("NVFP4 on FlashInfer", "MambaMixer2", "gated delta nets", "KDA", "state between unequal TP", "draft layers"),
+)
 MUST_HAPPEN = (
-    "aborts",
+    *(f"expected transfers with {it}" for it in (*KINDS, "a list of prompts", "several samples")),
+    "aborts on decode",
+    "aborts on prefill",
+    "streams that moved KV during prefill",
     "expected store hits after a pause",
     "expected store hits after a restart",
     "expected store hits with new weights",
@@ -45,9 +52,9 @@ def run(tmp_path_factory):
 
 
 def test_no_token_attends_to_a_wrong_row_and_kv_is_reused(run):
-    output = run("vllm_simulation.py", "--seeds", "0:100")
+    output = run("vllm_simulation.py", "--seeds", "0:150")
     happened = set(re.findall(r"^ *[1-9][\d,]*  (.+)$", output, re.MULTILINE))
-    assert "0 of 100 seeds failed" in output
+    assert "0 of 150 seeds failed" in output
     assert not set(MUST_HAPPEN) - happened, output
 
 

@@ -21,6 +21,9 @@ _FIXED: dict[str, tuple[object, str]] = {
     "speculative_algorithm": (None, "speculative decoding"),
     "dllm_algorithm": (None, "diffusion models, in which a token's KV depends on later tokens"),
     "enable_lora": (False, "LoRA, since SGLang's keys don't name an adapter's weights"),
+    "modelopt_quant": (None, "quantizing with ModelOpt at start-up"),
+    "modelopt_checkpoint_restore_path": (None, "restoring another state over the checkpoint"),
+    "forward_hooks": ([], "forward hooks, which can change the KV"),
     "enable_pd_role_switch": (False, "switching roles"),
     "language_only": (False, "encoder disaggregation"),
     "enable_unified_cache_external_linker": (False, "an external cache linker"),
@@ -60,5 +63,7 @@ def check_transfers(arguments: Any, replicas: int) -> None:
     refused = unsupported(arguments)
     if mode == "prefill" and replicas > 1 and arguments.load_balance_method != "follow_bootstrap_room":
         refused.append("prefill replicas that don't follow the bootstrap room (--load-balance-method)")
+    if mode == "decode" and arguments.hicache_storage_backend is not None:
+        refused.append("storage on a decode instance, whose pages nobody verifies (--hicache-storage-backend)")
     if refused:
         raise ValueError(f"kvferry does not support {'; '.join(refused)}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import secrets
 from collections.abc import Callable
 from typing import Any
@@ -28,10 +29,10 @@ class Weights:
     ) -> None:
         self._engine, self._digest, self._gather, self._version = engine, digest, gather, version
         self._caches = caches
-        self._names = WeightNames(engine.pool.spec.model, checkpoint, gather(digest()))
+        self._names = WeightNames(engine.pool.spec.model, checkpoint, self._read())
         self._names.retire(version())
         self._reloaded: Checkpoint | None = None
-        self._cached_under: set[str] = set()
+        self._cached_under: set[tuple[str, bytes]] = set()
 
     def changing(self) -> None:
         """Call before anything writes the weights. It cancels the pending transfers."""
@@ -48,22 +49,29 @@ class Weights:
         """Call when an update is complete. A peer's claim can come before this instance's own next request."""
         if self._engine.pool.spec.model == _CHANGING:
             self._names.written(self._gather(secrets.token_hex())[0])
-            ranks = self._gather(self._digest())
+            ranks = self._read()
             if self._reloaded is not None:
                 self._names.reloaded(self._reloaded, ranks)
             self._engine.change_weights(self._names.name(ranks, self._version()))
 
     def refresh(self) -> None:
         """Call for each new request, whose KV the radix cache may keep."""
-        self.rename()
         if self._caches:
-            self._cached_under.add(self._engine.pool.spec.model)
+            self._cached_under.add((self._engine.pool.spec.model, self.values))
 
     @property
     def mixed(self) -> bool:
-        """Whether the radix cache may hold the KV of earlier weights."""
-        return len(self._cached_under) > 1
+        """Whether an update is under way, or the radix cache may hold the KV of earlier weights."""
+        return len(self._cached_under) > 1 or self._engine.pool.spec.model == _CHANGING
 
     def require_flushed(self) -> None:
+        if self._engine.pool.spec.model == _CHANGING:
+            raise ValueError("the weights are being updated")
         if self.mixed:
             raise ValueError("the radix cache has KV from before the weights changed: call /flush_cache")
+
+    def _read(self) -> list[RankDigest]:
+        ranks: list[RankDigest] = self._gather(self._digest())
+        self.values = hashlib.sha256("".join(rank.values for rank in ranks).encode()).digest()
+        """A digest of every value, unlike a checkpoint's name. It depends on the sharding."""
+        return ranks

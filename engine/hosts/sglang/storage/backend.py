@@ -91,6 +91,9 @@ class Storage(HiCacheStorage):  # type: ignore[misc]
             self._pages[name] = Pages(pool, self._settings)
             publish_metrics(self._pages[name].engine, rank)
         self._weights = watch_weights(scheduler, self._pages["kv"].engine, rank)
+        # A checkpoint is named by samples. Only a latent cache is shared between shardings, whose digests differ.
+        latent = all(buffer.name.endswith(".latent") for buffer in layout.buffers)
+        self._by_values = self._settings.weights is None and not latent
         # These are the two ways in which KV enters the radix cache.
         wrap(cache, "prefetch_from_storage", self._name_weights_first)
         wrap(scheduler, "run_batch", self._name_weights_first)
@@ -108,7 +111,7 @@ class Storage(HiCacheStorage):  # type: ignore[misc]
             log.warning("kvferry's storage is paused: the radix cache has KV of earlier weights. Call /flush_cache")
         model = None if self._paused else self._pages["kv"].engine.pool.spec.model
         for pages in self._pages.values():
-            pages.use_weights(model)
+            pages.use_weights(model, self._weights.values if self._by_values else b"")
         return original(*arguments, **keywords)
 
 

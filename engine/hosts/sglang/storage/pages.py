@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 
@@ -17,6 +18,8 @@ from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.sources.disk.store import DiskStore
 from kvferry.engine.sources.objects.store import ObjectStore
 
+_SLOW_S, _REST_S = 10, 60  # SGLang looks up on one thread, so a store that has been this slow is not asked for so long
+
 
 class Pages:
     """SGLang calls it from several threads. When a call ends, nothing reads or writes its pages any more.
@@ -29,11 +32,13 @@ class Pages:
         self._opened = settings.open(pool.spec)
         self._store: DiskStore | ObjectStore | None = self._opened
         self._page_tokens = pool.block_rows[FULL]
+        self._salt, self._resting_until_s = b"", 0.0
         self._ids = map(str, itertools.count())
         self.engine = BlockingEngine(pool, timeout_s=settings.timeout_s)
 
-    def use_weights(self, model: str | None) -> None:
+    def use_weights(self, model: str | None, salt: bytes = b"") -> None:
         """Name the weights of every page in the pool. With None, nothing is saved or found until they have a name."""
+        self._salt = salt
         if model is None:
             self._store = None
             return
@@ -44,9 +49,12 @@ class Pages:
 
     def count(self, keys: Sequence[str], before: Sequence[str] = ()) -> int:
         """How many of these pages the store lists, from the first."""
-        if (store := self._store) is None:
+        if (store := self._store) is None or (start_s := time.monotonic()) < self._resting_until_s:
             return 0
-        return max(0, store.match(self._tokens([*before, *keys]), salt=b"") // self._page_tokens - len(before))
+        tokens = store.match(self._tokens([*before, *keys]), salt=self._salt)
+        if (end_s := time.monotonic()) - start_s > _SLOW_S and not tokens:
+            self._resting_until_s = end_s + _REST_S
+        return max(0, tokens // self._page_tokens - len(before))
 
     def window_end(self, keys: Sequence[str], window_pages: int) -> int:
         """The most of these pages after which the store lists a whole window."""
@@ -85,9 +93,10 @@ class Pages:
     ) -> BlockingHandle:
         tokens, start = self._tokens([*before, *keys]), len(before) * self._page_tokens
         blocks = [HOLE] * len(before) + pages
+        name, salt = next(self._ids), self._salt
         if save:
-            return self.engine.send(next(self._ids), Extent(tokens, blocks, salt=b"", save_from=start), to=store)
-        return self.engine.receive(next(self._ids), Extent(tokens, blocks, salt=b"", valid_tokens=start), source=store)
+            return self.engine.send(name, Extent(tokens, blocks, salt=salt, save_from=start), to=store)
+        return self.engine.receive(name, Extent(tokens, blocks, salt=salt, valid_tokens=start), source=store)
 
     def _tokens(self, keys: Sequence[str]) -> list[int]:
         return tokens_from_hashes(map(str.encode, keys), self._page_tokens)

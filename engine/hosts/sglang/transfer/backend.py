@@ -6,6 +6,7 @@ import json
 import logging
 import os
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -30,6 +31,7 @@ from kvferry.engine.hosts.sglang.transfer.receiver import Receiver
 from kvferry.engine.hosts.sglang.transfer.requests import Handoffs
 from kvferry.engine.hosts.sglang.transfer.routes import BootstrapServer, Replica, Routes, register
 from kvferry.engine.hosts.sglang.transfer.sender import Sender
+from kvferry.engine.hosts.sglang.weights import Weights
 from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.layout.shard import Shard
 from kvferry.transport.address import Tcp
@@ -87,8 +89,6 @@ def _open_sender(original: Callable[..., None], queue: Any, req: Any, num_kv_hea
     original(queue, req, num_kv_heads)
     if isinstance(req.disagg_kv_sender, Sender):
         req.disagg_kv_sender.open(req)
-    elif not req.skip_radix_cache_insert:  # this instance answers it alone, and keeps its KV
-        queue.kv_manager.weights.refresh()
 
 
 def _open_receiver(original: Callable[..., Any], queue: Any, req: Any, is_rebootstrap: bool = False) -> Any:
@@ -96,6 +96,13 @@ def _open_receiver(original: Callable[..., Any], queue: Any, req: Any, is_reboot
     if isinstance(entry.kv_receiver, Receiver):  # health checks have a fake one
         entry.kv_receiver.open(req, recomputed=is_rebootstrap)
     return entry
+
+
+def _note_weights(weights: Weights, original: Callable[..., Any], batch: Any, *arguments: Any, **keywords: Any) -> Any:
+    """A request can wait through an update and a flush, so its weights are those under which it runs."""
+    if not all(req.skip_radix_cache_insert for req in batch.reqs):
+        weights.refresh()
+    return original(batch, *arguments, **keywords)
 
 
 def _guard_radix_cache(queue: Any, pool: KVPool) -> None:
@@ -146,6 +153,8 @@ def _make_manager(original: Callable[[Any], Any], queue: Any) -> Manager:
     )
     if isinstance(queue, DecodePreallocQueue) and context.get_disagg().disaggregation_decode_enable_radix_cache:
         _guard_radix_cache(queue, pool)
+    if isinstance(queue, PrefillBootstrapQueue):
+        wrap(scheduler, "run_batch", partial(_note_weights, manager.weights))
     if rank.number == 0:
         if isinstance(queue, PrefillBootstrapQueue):
             _register(manager)

@@ -33,6 +33,7 @@ class Receiver(Transfer):
         self._unverified: dict[str, list[int]] = {}
         self._row: int | None = None
         self._delivered = False
+        self._model: str | None = None  # the weights' name when it was claimed
 
     def open(self, request: Any, *, recomputed: bool) -> None:
         self._request, self._suffix = request, again(request) if recomputed else ""
@@ -60,6 +61,9 @@ class Receiver(Transfer):
             self._unverified = tables
 
     def poll(self) -> Poll:
+        verified = self._delivered or self._verdict()
+        if verified and self._failure is None and self._model != self.kv_mgr.engine.pool.spec.model:
+            self._fail("kvferry: the weights changed after this request's KV had arrived")
         if self._failure is None and not self._delivered:
             with self._failing_alone():
                 if self._handle is None and self._route.done():
@@ -109,6 +113,7 @@ class Receiver(Transfer):
         replica = self._replica = replicas[require_int("disagg_prefill_dp_rank", number, 0, len(replicas) - 1)]
         self._peer, name = replica.address, transfer_id(self.bootstrap_room, rid + self._suffix)
         self._handle = manager.engine.receive(name, None, source=self._peer, incarnation=replica.incarnation, label=rid)
+        self._model = manager.engine.pool.spec.model
         manager.record_metrics(0)
         manager.weights.require_flushed()
 

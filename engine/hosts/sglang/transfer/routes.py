@@ -131,7 +131,7 @@ class Routes:
             with socket.create_connection(server, _ANSWER_S) as connection:
                 found.set_result(read_replicas(_ask(connection), beyond_loopback=self._beyond_loopback))
                 _wait_until_closed(connection)
-        except (OSError, ValueError, HTTPException) as error:
+        except (OSError, ValueError, HTTPException, msgspec.DecodeError) as error:
             failure = ValueError(f"can't use the prefill instance whose bootstrap address is {server}: {error}")
         del self._found[server]
         if not found.done():
