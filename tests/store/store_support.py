@@ -108,7 +108,7 @@ def is_sound(folder):
 
 
 def key(spec, tokens, salt=b""):
-    """An entry's key, as docs/store.md gives it."""
+    """An entry's key, as docs/reuse/store.md gives it."""
     prefix = hashlib.sha256(struct.pack("<q", len(salt)) + salt + struct.pack(f"<{len(tokens)}q", *tokens)).digest()
     return hashlib.sha256(bytes.fromhex(spec.fingerprint) + prefix).hexdigest()
 

@@ -1,4 +1,4 @@
-"""Version 1 of a bucket's format. docs/tiers.md describes it.
+"""Version 1 of a bucket's format. docs/reuse/tiers.md describes it.
 
 Every object lies in the folder of one entry, and its name says what it holds, so a listing is all the index there is.
 A *segment* has one layout's shares of some neighbouring entries, and lies in the folder of the first. A *pointer* is
