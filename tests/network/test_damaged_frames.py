@@ -57,10 +57,10 @@ async def test_a_receiver_of_version_1_is_told_so_and_frees_the_offer(context):
         peer.connect(prefill.address)
         await peer.send(msgpack.packb([1, [[1, SPEC.fingerprint]]]))
         version, [[tag, _, spec, *_]] = msgpack.unpackb(await peer.recv())
-        assert (version, tag, json.loads(spec)["model"]) == (1, 10, "served with wire version 3, not 1")
+        assert (version, tag, json.loads(spec)["model"]) == (1, 10, "served with wire version 4, not 1")
         await peer.send(msgpack.packb([1, [[6, "a", 7, [40, None, "", [], 0, None]]]]))  # even if it says verified
         verdict = await agreed(sends)
-        assert (verdict.reason, verdict.detail) == ("incompatible", "one side speaks wire version 1, and the other 3")
+        assert (verdict.reason, verdict.detail) == ("incompatible", "one side speaks wire version 1, and the other 4")
 
 
 async def test_a_sender_of_version_1_is_told_to_end_its_offer(context, tmp_path):
