@@ -5,6 +5,8 @@ Reading them takes no part of the sender's loop, pool or copy queue, and shows n
 
 from __future__ import annotations
 
+from functools import cache
+
 import numpy as np
 import torch
 
@@ -16,6 +18,7 @@ PATTERN_ROOM_BYTES = PATTERN_BYTES + _PAGE_BYTES
 """What staging needs for them, beyond its chunks."""
 
 
+@cache
 def make_pattern() -> torch.Tensor:
     """The same everywhere: NumPy keeps a bit generator's raw stream fixed from release to release."""
     return torch.from_numpy(np.random.SFC64(0).random_raw(PATTERN_BYTES // 8).view(np.uint8))

@@ -8,7 +8,6 @@ that lived through the run holds more at the end than after the warm-up. The see
 
 import argparse
 import asyncio
-import ctypes
 import itertools
 import json
 import logging
@@ -38,7 +37,6 @@ HANG_S = 30
 IN_FLIGHT = 24
 MAX_TOKENS = 256
 CHANCES = dict.fromkeys(KINDS, 0.015) | {"disconnect": 0.002}
-PR_SET_THP_DISABLE = 41
 HEAP_SLACK_BYTES = 8 << 20  # caches of descriptor tables are still filling
 REMEMBERED_BYTES = 1024  # an engine keeps its last 65,536 ids, to refuse a repeat
 
@@ -54,8 +52,6 @@ class Rank:
     """One process. Its pool and its prefix cache outlive its engines."""
 
     def __init__(self, shard, wrapped, threaded, seed):
-        # With huge pages, the first use of each place in staging would look like a leak of 2 MiB.
-        assert ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0
         if threaded:  # or chunks this small would never reach the copying thread
             seam.copies.copy_on_the_thread(pytest.MonkeyPatch())
         self.pool = make_pool(num_blocks=IN_FLIGHT * MAX_TOKENS // 16, shard=shard, wrapped=wrapped)

@@ -46,7 +46,9 @@ def register():
     sglang.__version__ = os.environ.get("SGLANG_TEST_RELEASE", sglang.__version__)
     for owner, name in (Ledger, "clean"), (Ledger, "record"), (PeerFetch, "adds_up"):
         switch("unchecked", owner, name, lambda *_: True)
-    switch("one_name", Pages, "use_weights", lambda use, pages, *_: use(pages, pages._opened.spec.model, pages._salt))
+    use, first = Pages.use_weights, {}
+    Pages.use_weights = lambda pages, *name: (first.setdefault(pages, name), use(pages, *name))[1]
+    switch("one_name", Pages, "use_weights", lambda _, pages, *__: use(pages, *first[pages]))
     if os.environ["SGLANG_TEST_LAYOUT"] == "page_first":
         MHATokenToKVPoolHost.backup_from_device_all_layer = to_host
         MHATokenToKVPoolHost.load_to_device_per_layer = to_device
