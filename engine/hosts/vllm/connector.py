@@ -85,6 +85,11 @@ class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         self._worker: WorkerHalf | None = None
         self._bad_blocks: set[int] = set()
 
+    @classmethod
+    def supports_lookahead_block_hashes(cls, kv_transfer_config: Any) -> bool:
+        """Only 0.34 asks. Otherwise its own cache would give a request draft rows that were made for other tokens."""
+        return True
+
     # In the scheduler.
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Ready]) -> None:
