@@ -10,8 +10,8 @@ from typing import SupportsIndex, TypeAlias
 
 from kvferry.engine.extent import Extent
 from kvferry.engine.layout.checks import as_int
-from kvferry.engine.reuse.allocator import PoolExhausted
 from kvferry.engine.reuse.cache import PrefixCache, index_of
+from kvferry.engine.reuse.step_room import prepare_step_that_fits
 from kvferry.transport.threads import wait_uncancellable
 
 Forward: TypeAlias = Callable[[Extent, int, int], SupportsIndex]
@@ -54,15 +54,7 @@ class StepRunner:
         end = min(start + self._step_tokens, len(extent.tokens))
         if self._cache.pool.spec.resume.one_position and (boundary := end - end % self._boundary_tokens) > start:
             end = boundary  # state is cached only where a block ends
-        while True:
-            try:
-                self._cache.prepare_step(extent, end)
-            except PoolExhausted:
-                if end == start + 1:
-                    raise
-                end = (start + end) // 2
-            else:
-                return end
+        return prepare_step_that_fits(self._cache, extent, start, end)
 
     def _commit(self, extent: Extent, start: int, end: int) -> None:
         free = self._cache.free_blocks

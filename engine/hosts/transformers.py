@@ -15,8 +15,8 @@ from kvferry.engine.extent import Extent
 from kvferry.engine.hosts.transformers_cache import CacheBridge
 from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.layout.spec import CacheSpec
-from kvferry.engine.reuse.allocator import PoolExhausted
 from kvferry.engine.reuse.cache import PrefixCache
+from kvferry.engine.reuse.step_room import prepare_step_that_fits
 
 if TYPE_CHECKING:
     from transformers import DynamicCache, PreTrainedModel
@@ -59,23 +59,11 @@ class PagedModel:
         while start < end:
             # State is cached only where a block ends, so pause at the last such place.
             boundary = end - end % self._boundary_tokens
-            stop = self._prepare(extent, start, boundary if stateful and start < boundary else end)
+            stop = prepare_step_that_fits(self.cache, extent, start, boundary if stateful and start < boundary else end)
             logits = self.forward(extent, start, stop)
             self.cache.commit_computed(extent, start=start, end=stop)
             start = stop
         return logits
-
-    def _prepare(self, extent: Extent, start: int, end: int) -> int:
-        """The end of a step for which there are window blocks. A short one reuses those that the last has left."""
-        while True:
-            try:
-                self.cache.prepare_step(extent, end)
-            except PoolExhausted:
-                if end == start + 1:
-                    raise
-                end = (start + end) // 2
-            else:
-                return end
 
     def decode(self, extent: Extent, token: int) -> torch.Tensor:
         """Append a token to a reserved extent and `prefill` it, with any tokens before it that are not yet valid."""
