@@ -57,6 +57,17 @@ async def test_a_receiver_without_the_secret_gets_nothing(transport, secret, cap
         assert "horse" not in repr([shown, verdict, sends, caplog.text])
 
 
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+@pytest.mark.parametrize(("theirs", "ours"), [(SECRET, None), (None, SECRET), (SECRET, WRONG)])
+async def test_the_secret_is_named_when_the_handshake_fails_before_the_first_frame(theirs, ours, host, monkeypatch):
+    async with open_side(listen=LISTEN, secret=theirs) as prefill, open_side(secret=ours) as decode:
+        seam.network.stall_before_each_send(monkeypatch, 0.2)
+        address = prefill.address.replace("127.0.0.1", host)
+        verdict = await agreed(decode.receive("a", decode.extents(prompt(100)), address))
+        assert verdict.reason == "peer_lost"
+        assert "same `secret`" in verdict.detail
+
+
 async def test_a_receiver_with_a_secret_does_not_trust_a_sender_without():
     async with open_side(listen=LISTEN, lease_s=0.3) as prefill, open_side(secret=SECRET) as decode:
         verdict = await ferry(prefill, decode)

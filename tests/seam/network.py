@@ -1,17 +1,34 @@
 """Sockets, and the checks on who may use them."""
 
 import threading
+import time
 from types import SimpleNamespace
+
+import zmq
 
 from kvferry.engine.api.options import Locations
 from kvferry.engine.planes import descriptors
 from kvferry.transport import address, auth, channel, codec, forks, nixl, tcp
+from kvferry.transport.channel.sockets import ZmqSockets
 from kvferry.transport.security import Keys
 
 
 def give_up_silent_peers_after(seconds):
     """On both the control and the data connections."""
     channel.SILENCE_S = tcp.SILENCE_S = seconds
+
+
+def stall_before_each_send(monkeypatch, seconds):
+    """The loop stands still before it writes to a link that it dialled, while ZeroMQ finishes what it has begun."""
+    send = ZmqSockets.send
+
+    def stalled(self, sock, *arguments):
+        for _ in range(10 if sock.type == zmq.DEALER else 0):
+            time.sleep(seconds / 10)
+            sock.get(zmq.EVENTS)
+        send(self, sock, *arguments)
+
+    monkeypatch.setattr(ZmqSockets, "send", stalled)
 
 
 def leave_sockets_open_in_forks():

@@ -52,7 +52,10 @@ class Dial:
     def send(self, frames: Iterable[bytes]) -> None:
         """Raises ConnectionError."""
         if self._held is None:
-            self._sockets.send(self._socket, frames)
+            try:
+                self._sockets.send(self._socket, frames)
+            except ConnectionError as error:
+                raise ConnectionError(self._unread_ending() or str(error)) from None
         elif len(self._held) < MAX_QUEUED_FRAMES:
             self._held += frames
         else:
@@ -99,8 +102,23 @@ class Dial:
         if held:
             self.send(held)
 
-    def _read_event(self) -> None:
+    def _next_event(self) -> int:
         event = parse_monitor_message(self._monitor.recv_multipart())["event"]
+        self._greeted |= event == zmq.EVENT_HANDSHAKE_SUCCEEDED
+        return event
+
+    def _ending(self) -> str:
+        return CLOSED if self._greeted else f"{CLOSED} during the handshake; do both sides have the same `secret`?"
+
+    def _unread_ending(self) -> str | None:
+        """ZeroMQ refuses a frame after a failed handshake just as when the queue is full. Its monitor knows which."""
+        while self._monitor.poll(0):
+            if self._next_event() == zmq.EVENT_DISCONNECTED:
+                return self._ending()
+        return None
+
+    def _read_event(self) -> None:
+        event = self._next_event()
         if event == zmq.EVENT_CONNECT_RETRIED:
             if not self._connected and (self._task is None or self._task.done()):
                 self._task = asyncio.create_task(self._explain())
@@ -112,12 +130,9 @@ class Dial:
                 self._release()
             except ConnectionError as error:
                 self._lost(str(error))
-        elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-            self._greeted = True
-        else:
+        elif event == zmq.EVENT_DISCONNECTED:
             self._sockets.drain(self._socket, MAX_QUEUED_FRAMES)  # its last words come first
-            hint = "" if self._greeted else " during the handshake; do both sides have the same `secret`?"
-            self._lost(CLOSED + hint)
+            self._lost(self._ending())
 
     async def _resolve(self, name: Tcp) -> None:
         try:
