@@ -2,8 +2,12 @@
 
 import asyncio
 import contextlib
+import json
+import os
 import random
 import socket
+import subprocess
+import sys
 import tempfile
 from dataclasses import dataclass
 
@@ -60,6 +64,16 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def doctor_paths(sender, receiver, **environment):
+    """The ranks from which `kvferry doctor` has verified test bytes. It must find that the two can exchange KV."""
+    command = [sys.executable, "-m", "kvferry.engine.cli", "doctor", "--json", "--peer", sender, "--peer", receiver]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    report = json.loads(done.stdout)
+    assert [check["status"] for check in report["exchange"]] == ["ok", "ok"]
+    return [[path["rank"] for path in peer["paths"]] for peer in report["peers"]]
 
 
 def shards(spec, tp=1, stages=None):

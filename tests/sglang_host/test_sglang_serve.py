@@ -11,6 +11,7 @@ import pytest
 from sglang_models import Model, prompt
 from sglang_rows import wrong_rows
 from sglang_servers import Pair, Process, answer_of, free_port, read, until
+from support import doctor_paths
 
 pytestmark = [pytest.mark.sglang, pytest.mark.timeout(1200)]
 
@@ -247,6 +248,12 @@ class TestWindow(Kind):
 
 class TestMLA(Kind):
     kind, prefill, decode, both = "mla", {"optimistic_prefill_attempts": 1}, RADIX | {"tp_size": 2}, TCP_WITH_SECRET
+
+    def test_the_doctor_checks_both(self, pair):
+        logs = (server.log.read_text() for server in (pair.prefill, pair.decode))
+        addresses = (re.search(r"instance's transfers, at (\S+),", log)[1] for log in logs)
+        assert doctor_paths(*addresses, **TCP_WITH_SECRET["environment"]) == [[0], [0, 1]]
+        assert pair.is_right(prompt(70, "doctor"))
 
     def test_damage_on_one_rank_fails_the_request_on_both(self, pair):
         fails_alone(pair, rank=1)

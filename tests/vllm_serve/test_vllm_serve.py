@@ -1,10 +1,12 @@
 """The connector inside real `vllm serve` processes. Every answer is compared with that of a plain instance."""
 
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import pytest
+from support import doctor_paths
 from vllm_serve.vllm_models import random_model
 from vllm_serve.vllm_servers import BLOCK_BYTES, BLOCK_TOKENS, START_S, blocks, completion, prompt, route, until
 
@@ -181,6 +183,16 @@ class TestOneToTwo:
     def test_tokens_equal_a_single_instances(self, plain, prefill, decode):
         check_transfer(plain, prefill, decode, prompt(100, seed=10))
         check_transfer(plain, prefill, decode, prompt(300, seed=10), cached_tokens=3 * BLOCK_TOKENS)
+
+    def test_the_doctor_checks_both_and_leaves_an_offer_alone(self, plain, prefill, decode):
+        tokens, warnings = prompt(100, seed="doctor"), prefill.warnings()
+        ticket = prefill.prefill(tokens)
+        addresses = (re.search(r"kvferry listens at (\S+)", it.log.read_text())[1] for it in (prefill, decode))
+        assert doctor_paths(*addresses) == [[0], [0, 1]]
+        assert decode.answer(tokens, **ticket).matches(plain.answer(tokens))
+        prefill.drain()
+        decode.drain()
+        assert prefill.warnings() == warnings
 
     def test_sixteen_concurrent_requests_with_aborts(self, plain, prefill, decode):
         check_sixteen_with_aborts(plain, prefill, decode, seed=2000)
