@@ -64,7 +64,6 @@ class SchedulerHalf:
         self._loads = Loads(settings, searches, blocks, keys, commands)
         self._offers = Offers(home, instance.engine_id, instance.tp_size, blocks, keys, commands)
         self._saves = Saves(searches, blocks, keys, instance.ranks, instance.lookahead, commands)
-        self._saving: dict[str, str] = {}  # the id of the save in each request's `HandOver`
         self._turn = (peer, instance.engine_id) if settings.tiers.returns_turn else None
         self._roles = RoleCheck(settings)
         self._reused: list[int] = []
@@ -112,7 +111,7 @@ class SchedulerHalf:
             self._reused += self._blocks.every_id()
         for request_id in handed_over:
             self._offers.freed(request_id)
-        self._saves.reported(ended, [self._saving.pop(it) for it in handed_over if it in self._saving])
+        self._saves.reported(handed_over, ended)
 
     def take_events(self) -> list[Any]:
         """vLLM's `BlockStored`, or else `Removed`."""
@@ -177,8 +176,7 @@ class SchedulerHalf:
                 None if self._offers.streaming(tracked.id) else (offer[0], offer[1]._replace(salt=new_id().encode()))
             )
         if (save := command.save if confirmed else None) is not None:
-            self._saving[tracked.id] = save.id
-            self._saves.sent(tracked, save)
+            self._saves.handed_over(tracked, save)
         self._commands.append(command._replace(offer=offer, save=save))
         return True
 

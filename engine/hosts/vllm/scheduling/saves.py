@@ -7,8 +7,8 @@ so such a cache is saved as its prefill passes the prompt's last whole block, wh
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from itertools import takewhile
 
 from kvferry.engine.hosts.vllm.commands import NULL_BLOCK, Command, Ended, RequestBlocks, Save
@@ -24,11 +24,13 @@ _SOUND = (*COMPLETE, "FINISHED_ABORTED")  # a stop string, too, ends a request a
 
 
 @dataclass(eq=False)
-class HeldSave:
+class PendingSave:
     tracked: Tracked
     command: Save
-    ranks: int  # that have yet to report it
+    ranks: int = 0
+    """The ranks that have yet to report a save whose blocks are held here. One in a `HandOver` ends with that."""
     computed_s: float | None = None
+    stored: set[Tier] = field(default_factory=set)
 
 
 class Saves:
@@ -40,15 +42,13 @@ class Saves:
         self._searches, self._blocks, self._keys, self._commands = searches, blocks, keys, commands
         self._ranks, self._lookahead = ranks, lookahead
         self._during_prefill = bool(blocks.windows or blocks.states)
-        self._waiting: dict[str, HeldSave] = {}  # by request, for its pass to end and its salt to be confirmed
-        self._started: dict[str, HeldSave] = {}  # by id
-        self._saving: dict[str, tuple[Tracked, Save]] = {}  # by id, until every rank has ended it
-        self._stored: dict[str, set[Tier]] = {}  # the stores that have taken each of those
+        self._waiting: dict[str, PendingSave] = {}  # by request, for its pass to end and its salt to be confirmed
+        self._sent: dict[str, PendingSave] = {}  # by id, until every rank has ended it
         self.events = Events(blocks)
 
     @property
     def pending(self) -> bool:
-        return bool(self._waiting or self._started)
+        return bool(self._waiting) or any(save.ranks for save in self._sent.values())
 
     def at_end(self, tracked: Tracked, tables: Tables) -> Save | None:
         """What to save of a request that has ended."""
@@ -79,7 +79,7 @@ class Saves:
             return
         if save := self._save(tracked, tables, name):
             self._blocks.hold(tables)
-            self._waiting[tracked.id] = HeldSave(tracked, save, self._ranks)
+            self._waiting[tracked.id] = PendingSave(tracked, save, self._ranks)
 
     def start(self) -> None:
         """Start the saves that are ready."""
@@ -93,37 +93,39 @@ class Saves:
             else:
                 confirmed = None
             if confirmed:
-                self._started[save.command.id] = self._waiting.pop(request_id)
+                self._sent[save.command.id] = self._waiting.pop(request_id)
                 self._commands.append(save.command)
-                self.sent(tracked, save.command)
             elif confirmed is not None:
                 self._blocks.release(self._waiting.pop(request_id).command.extent.blocks)
 
-    def sent(self, tracked: Tracked, save: Save) -> None:
-        self._saving[save.id] = tracked, save
+    def handed_over(self, tracked: Tracked, save: Save) -> None:
+        self._sent[save.id] = PendingSave(tracked, save)
 
-    def reported(self, ended: Ended, saves: Iterable[str]) -> None:
-        """`saves` has the ids of those that were part of a `HandOver` which every rank has reported."""
+    def reported(self, handed_over: Collection[str], ended: Ended) -> None:
+        """Every rank has reported the `HandOver` of the requests in `handed_over`."""
         if (memory := self._searches.memory) is not None:
             self.events.evicted(memory.changed(ended.entries))
         for save_id, tier in ended.stored:
-            self._stored.setdefault(save_id, set()).add(tier)
-        for save_id in saves:
-            self._done(save_id)
+            if save_id in self._sent:
+                self._sent[save_id].stored.add(tier)
+        if handed_over:
+            for save in [it for it in self._sent.values() if not it.ranks and it.tracked.id in handed_over]:
+                self._done(save)
         for save_id, ranks in ended.saves.items():
-            save = self._started[save_id]
+            save = self._sent[save_id]
             save.ranks -= ranks
             if not save.ranks:
-                self._blocks.release(self._started.pop(save_id).command.extent.blocks)
-                self._done(save_id)
+                self._blocks.release(save.command.extent.blocks)
+                self._done(save)
 
     def distrust(self) -> None:
-        for tracked in *(save.tracked for save in self._waiting.values()), *(it for it, _ in self._saving.values()):
-            tracked.outdated = True
+        for save in *self._waiting.values(), *self._sent.values():
+            save.tracked.outdated = True
 
-    def _done(self, save_id: str) -> None:
-        (tracked, save), stored = self._saving.pop(save_id), self._stored.pop(save_id, set())
-        name, memory = Name(save.extent.tokens, save.extent.salt), self._searches.memory
+    def _done(self, save: PendingSave) -> None:
+        del self._sent[save.command.id]
+        tracked, extent, stored = save.tracked, save.command.extent, save.stored
+        name, memory = Name(extent.tokens, extent.salt), self._searches.memory
         if tracked.outdated:
             return
         if stored - {Tier.MEMORY}:
