@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections import deque
 from dataclasses import replace
 
 from kvferry.engine.protocol.actions import SourceUse
@@ -11,6 +12,8 @@ from kvferry.engine.verdict import Evidence, Reason, Verdict
 log = logging.getLogger("kvferry")
 
 _MAX_TROUBLES = 8
+_OFFERS_KEPT = 100
+_RARE = 0.2  # as in the alert KvferryOffersExpire
 
 
 def failed(verdict: Verdict) -> bool:
@@ -18,10 +21,24 @@ def failed(verdict: Verdict) -> bool:
     return verdict.reason not in (None, Reason.CANCELLED, Reason.MISS)
 
 
-def log_transfer(name: str, peer: str, verdict: Verdict, sources: tuple[SourceUse, ...], *, offer: bool) -> None:
-    """The evidence of an `offer` is its receiver's."""
+class UnclaimedOffers:
+    """A client may leave between prefill and decode, so an offer that nobody asks for is a fault only if many are."""
+
+    def __init__(self) -> None:
+        self._latest: deque[bool] = deque(maxlen=_OFFERS_KEPT)
+
+    def is_rare(self, verdict: Verdict, receiver: str) -> bool:
+        """Takes note of an offer that has ended. Whether it is an unclaimed one among many that were not."""
+        self._latest.append(unclaimed := verdict.reason is Reason.EXPIRED and not receiver)
+        return unclaimed and sum(self._latest) <= _RARE * len(self._latest)
+
+
+def log_transfer(
+    name: str, peer: str, verdict: Verdict, sources: tuple[SourceUse, ...], *, offer: bool, normal: bool
+) -> None:
+    """The evidence of an `offer` is its receiver's. A `normal` failure is one that healthy traffic has too."""
     troubled = [use for use in sources if use.failed]
-    if failed(verdict) or verdict.repairs or troubled:
+    if (failed(verdict) and not normal) or verdict.repairs or troubled:
         level = logging.WARNING
     elif verdict.verified or not log.isEnabledFor(level := logging.INFO):
         return

@@ -11,7 +11,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from kvferry.engine.protocol.actions import Finish, SourceUse
 from kvferry.engine.protocol.messages import Key, Role
-from kvferry.engine.telemetry.logs import failed, log_transfer
+from kvferry.engine.telemetry.logs import UnclaimedOffers, failed, log_transfer
 from kvferry.engine.verdict import Reason, Verdict
 
 log = logging.getLogger("kvferry")
@@ -66,6 +66,7 @@ class Reporter:
         self._tokens = dict.fromkeys(TOKEN_OUTCOMES, 0)
         self._senders: dict[str, dict[str, float]] = {}
         self._sources: dict[str, dict[str, float]] = {}
+        self._unclaimed = UnclaimedOffers()
 
     def finished(
         self, key: Key, label: str | None, peer: str, verdict: Verdict, lacked: range, finish: Finish | None
@@ -82,7 +83,9 @@ class Reporter:
         if peer and role is Role.RECEIVE:
             _add(self._senders, peer, SENDER_COUNTS, (1, failed(verdict), verdict.repairs))
         name = f"{role.value} {transfer_id!r}" + ("" if label is None else f" for {label!r}")
-        log_transfer(name, peer or receiver, verdict, uses, offer=role is Role.SEND and not peer)
+        offer = role is Role.SEND and not peer
+        normal = offer and self._unclaimed.is_rare(verdict, receiver)
+        log_transfer(name, peer or receiver, verdict, uses, offer=offer, normal=normal)
         if self.observers:
             size_bytes, history = (0, []) if finish is None else (finish.size_bytes, finish.history)
             phases = tuple((state.value, start, end) for (state, start), (_, end) in pairwise(history))

@@ -134,6 +134,21 @@ async def test_cancels_and_misses_raise_no_warning_and_refuse_no_tokens(caplog):
     assert not warnings(caplog)
 
 
+async def test_offers_that_nobody_asks_for_warn_only_if_they_are_many(caplog):
+    caplog.set_level(logging.INFO)
+    async with open_side(lease_s=0.05) as prefill:
+        [engine], [extent] = prefill.engines, prefill.extents(TOKENS, Truth(SPEC, 64))
+        for number in range(8):
+            (offer := engine.send(f"withdrawn {number}", extent)).cancel()
+            assert (await offer).reason == "cancelled"
+        for number in range(3):
+            assert (await engine.send(f"left {number}", extent)).reason == "expired"
+    lines = [
+        (record.levelname, record.getMessage()[:13]) for record in caplog.records if "expired" in record.getMessage()
+    ]
+    assert lines == [("INFO", "send 'left 0'"), ("INFO", "send 'left 1'"), ("WARNING", "send 'left 2'")]
+
+
 async def test_a_fetch_warns_of_a_dead_source_once(caplog):
     async with open_side() as decode:
         async with open_side() as gone:
