@@ -108,7 +108,7 @@ class Connections:
         if self._transport == "auto" and "nixl" in offered:
             return f"{text}; give the receiver transport='auto+nixl'"
         if self._transport == "tcp" and "shm" in offered:
-            return f"{text}; an 'auto' sender offers tcp only if it listens at a tcp:// address"
+            return f"{text}; give the sender transport='tcp', or 'auto' and a tcp:// address to listen at"
         return text
 
     def add(self, link: int, connection: Connection) -> Connection:

@@ -9,8 +9,9 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from oracle import Truth
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
-from support import ferry, open_side, prompt
+from support import SPEC, ferry, open_side, prompt
 
 from kvferry.engine import Metrics
 from kvferry.engine.hosts.common.metrics import Meter, Series
@@ -70,6 +71,26 @@ async def test_every_series_and_label_value_that_they_name_exists():
         for label, values in re.findall(r'(\w+)=~?"(.*?)"', selector):
             if label not in ("instance", "transport"):
                 assert {(label, value) for value in values.split("|")} <= seen[name], name
+
+
+async def test_two_engines_of_one_server_add_up_their_pending_transfers():
+    registry = CollectorRegistry()
+    classes = {kind.__name__.lower(): partial(kind, registry=registry) for kind in (Counter, Gauge, Histogram)}
+    series = Series("sglang", ["rank"], classes)
+
+    def pending_after(meter):
+        meter.changed()
+        series.record([0], meter.take(), meter)
+        return registry.get_sample_value("sglang:kvferry_transfers_pending", {"rank": "0"})
+
+    async with open_side() as first, open_side() as second:
+        meters = [Meter(side.engines[0], leads=True) for side in (first, second)]
+        first.send("a", first.extents(prompt(32), Truth(SPEC, 32)))
+        [offer] = second.send("b", second.extents(prompt(32), Truth(SPEC, 32)))
+        assert [pending_after(meter) for meter in meters] == [1, 2]
+        offer.cancel()
+        await offer
+        assert pending_after(meters[1]) == 1
 
 
 def test_every_alert_is_tested_and_documented_and_leads_to_the_runbook():

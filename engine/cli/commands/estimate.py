@@ -143,7 +143,7 @@ def _text(forecast: Forecast, estimate: dict[str, Any], tokens: int, link: float
     if link is None:
         yield "  link        none: both sides were on one machine. For a network, give --link"
     else:
-        yield f"  transfer    {estimate['transfer_ms']:,.2f} ms, in which the link's time and the machines' overlap"
+        yield f"  transfer    {estimate['transfer_ms']:,.2f} ms, from the link's time and the machines'"
         yield f"  link        {estimate['link_ms']:,.2f} ms at {link * 8 / 1e9:,g} Gbit/s"
     for name, curve in times:
         if curve is not None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -60,6 +60,7 @@ _IN_STATS = (
     *("faults_injected", "wrong_secrets"),
     *("frames_dropped", "connections_refused", "files_damaged", "blocks_damaged"),
 )
+_SUMMED = "transfers_pending", "peer_transport"
 _WAITING = "queued", "offered"
 _BUCKETS_S = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30
 _OPTIONS: dict[str, Any] = {
@@ -151,6 +152,7 @@ class Series:
             name: classes[kind](f"{prefix}:kvferry_{name}", text, [*labels, *own], **_OPTIONS[kind])
             for name, (kind, text, own) in METRICS.items()
         }
+        self._levels: defaultdict[tuple[object, ...], dict[Meter | None, float]] = defaultdict(dict)
 
     def start(self, values: Sequence[object]) -> None:
         """A series that appears only with its first event hides that event from rate()."""
@@ -160,7 +162,10 @@ class Series:
             zeros += [("transfers", (direction, str(outcome)), 0) for outcome in ("verified", *Reason)]
         self.record(values, zeros)
 
-    def record(self, values: Sequence[object], samples: Iterable[Sample]) -> None:
-        """`values` are those of the server's labels."""
+    def record(self, values: Sequence[object], samples: Iterable[Sample], meter: Meter | None = None) -> None:
+        """`values` are those of the server's labels. If several meters have the same ones, their levels add up."""
         for name, own, value in samples:
+            if name in _SUMMED:
+                (levels := self._levels[name, *values, *own])[meter] = value
+                value = sum(levels.values())
             getattr(self._metrics[name].labels(*values, *own), _METHODS[METRICS[name].kind])(value)

@@ -111,19 +111,19 @@ def publish_metrics(engine: BlockingEngine, rank: WorkerRank) -> Callable[[int],
     """
     if not context.get_observability().enable_metrics:
         return lambda _: None
-    (series, values), meter, lock = _series(rank.replica), Meter(engine, leads=rank.number == 0), threading.Lock()
+    (series, values, lock), meter = _series(rank.replica), Meter(engine, leads=rank.number == 0)
 
     def record(refused_tokens: int) -> None:
         with lock:
             meter.changed(refused_tokens)
-            series.record(values, meter.take())
+            series.record(values, meter.take(), meter)
 
     engine.observe(lambda _: record(0))
     return record
 
 
 @cache
-def _series(replica: int) -> tuple[Series, list[object]]:
+def _series(replica: int) -> tuple[Series, list[object], threading.Lock]:
     """A process can register a metric only once, however many engines it has."""
     client = import_module("prometheus_client")
     labels = {
@@ -134,4 +134,4 @@ def _series(replica: int) -> tuple[Series, list[object]]:
     classes = {"counter": client.Counter, "gauge": client.Gauge, "histogram": client.Histogram}
     series = Series("sglang", list(labels), classes)
     series.start(values := list(labels.values()))
-    return series, values
+    return series, values, threading.Lock()
