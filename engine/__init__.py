@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from kvferry.engine.layout.spec import CacheSpec as CacheSpec
     from kvferry.engine.reuse.allocator import PoolExhausted as PoolExhausted
     from kvferry.engine.reuse.cache import PrefixCache as PrefixCache
-    from kvferry.engine.reuse.cache import Scrubbed as Scrubbed
+    from kvferry.engine.reuse.scrub import Scrubbed as Scrubbed
     from kvferry.engine.reuse.shared import SharedBlocks as SharedBlocks
     from kvferry.engine.sources.directory import Directory as Directory
     from kvferry.engine.sources.disk.store import DiskStore as DiskStore
@@ -61,7 +61,7 @@ _HOMES = {
     "Reason": "verdict",
     "Report": "telemetry.reporting",
     "Scheduler": "api.scheduler",
-    "Scrubbed": "reuse.cache",
+    "Scrubbed": "reuse.scrub",
     "Shard": "layout.shard",
     "SharedBlocks": "reuse.shared",
     "Timeline": "telemetry.timeline",

@@ -18,7 +18,8 @@ from kvferry.engine.api.options import Keywords
 from kvferry.engine.extent import Blocks, Extent
 from kvferry.engine.layout.checks import MAX_SECONDS, as_float
 from kvferry.engine.layout.pool import KVPool
-from kvferry.engine.reuse.cache import PrefixCache, Scrubbed, drop_prefixes, index_of
+from kvferry.engine.reuse.cache import PrefixCache, drop_prefixes, index_of
+from kvferry.engine.reuse.scrub import Scrubbed
 from kvferry.engine.sources.directory import Directory
 from kvferry.engine.sources.interface import Store
 from kvferry.engine.telemetry.reporting import Report

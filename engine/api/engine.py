@@ -19,7 +19,8 @@ from kvferry.engine.extent import Extent, owner_of
 from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.protocol.limits import MAX_ID_BYTES
 from kvferry.engine.protocol.messages import Key, Role
-from kvferry.engine.reuse.cache import PrefixCache, Scrubbed, drop_prefixes, index_of
+from kvferry.engine.reuse.cache import PrefixCache, drop_prefixes, index_of
+from kvferry.engine.reuse.scrub import Scrubbed
 from kvferry.engine.sources.directory import Directory
 from kvferry.engine.sources.interface import Store, check_address, checked_sources
 from kvferry.engine.telemetry.reporting import Report

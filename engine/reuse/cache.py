@@ -10,28 +10,22 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from kvferry.engine.extent import HOLE, Extent, owner_of
 from kvferry.engine.index import BlockIndex, CachedBlock
 from kvferry.engine.layout.checks import MAX_TOKENS, as_int, int_array, int_list
-from kvferry.engine.layout.pool import Epoch, KVPool
+from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.reuse.allocator import Allocator, PoolExhausted, require_blocks
 from kvferry.engine.reuse.keys import PrefixKeys
 from kvferry.engine.reuse.lookup import PrefixLookup
 from kvferry.engine.reuse.reservation import CachedRequest, Checkpoint, Releases, Reservation
 from kvferry.engine.reuse.rows import CachedRows, copy_blocks
+from kvferry.engine.reuse.scrub import Scrubbed, Scrubber
 from kvferry.engine.reuse.windows import TrimmedWindow
 from kvferry.engine.verdict import Verdict
 
 _last_to_reserve: weakref.WeakKeyDictionary[KVPool, weakref.ref[PrefixCache]] = weakref.WeakKeyDictionary()
-
-
-class Scrubbed(NamedTuple):
-    """What a scrub found, over all groups. `dropped_blocks` counts the bad blocks and those that followed them."""
-
-    checked_blocks: int
-    dropped_blocks: int
 
 
 class PrefixCache:
@@ -60,6 +54,7 @@ class PrefixCache:
         self._rows = CachedRows(self._index, self._blocks)
         self._requests: set[CachedRequest] = set()
         self._releases = Releases()
+        self._scrubber = Scrubber(self._index, self._blocks, self._requests)
 
     @property
     def free_blocks(self) -> Any:
@@ -263,22 +258,6 @@ class PrefixCache:
         cached = filter(None, (self._index.at(name, block) for block in blocks))
         self._index.add([replace(each, digests=None, has_last_token=False, damaged=False) for each in cached])
 
-    def _drop(self, numbers: Collection[int]) -> Scrubbed:
-        self._follow_pool()
-        self._reap()
-        checked, dropped = len(self._index.blocks()), self._index.with_followers(numbers)
-        places = {(block.group, block.id) for block in dropped}
-        for request in self._requests if dropped else ():
-            held = [
-                *request.checkpoint.slots.items(),
-                *((name, b) for name, ids in request.tables.items() for b in ids),
-            ]
-            if not places.isdisjoint(held):  # whatever it computes rests on them
-                request.epoch = Epoch(over=True)
-        for block in dropped:
-            self._blocks[block.group].drop(block.id)
-        return Scrubbed(checked, len(dropped))
-
     def _take_pool(self) -> None:
         """Two caches of one pool hand out the same blocks, so the last one must give up all that it has in them."""
         last = _last_to_reserve[self.pool]() if self.pool in _last_to_reserve else None
@@ -468,7 +447,9 @@ def watch_releases(cache: PrefixCache, watcher: Callable[[], None]) -> None:
 
 def drop_prefixes(cache: PrefixCache, numbers: Collection[int]) -> Scrubbed:
     """End a scrub: forget these prefixes, and all that continue them."""
-    return cache._drop(numbers)  # noqa: SLF001
+    cache._follow_pool()  # noqa: SLF001
+    cache._reap()  # noqa: SLF001
+    return cache._scrubber.drop(numbers)  # noqa: SLF001
 
 
 def _evicted(index: BlockIndex, groups: Iterable[str], block: int) -> None:
