@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -172,6 +172,9 @@ class BlockOwner:
         """A send or a save is about to start. What its cached blocks must still equal."""
         return None
 
+    def mismatched(self) -> None:
+        """A receive is about to end, and may have spoilt the rows that `reuse_rows` gave it."""
+
     def arrived(self, parts: Sequence[Arrived], tokens: int) -> None:
         """A receive is about to end with this many tokens, and has these digests of what it wrote."""
 
@@ -206,6 +209,7 @@ class Snapshot:
     `trimmed` says that it gives the extent window blocks only where it is asked to.
     `tail` has copies of the rows that the model changes in place, if a save needs them.
     `keeps_digests` asks a receive for the digests of each block and head, and `recorded` has them for a send or a save.
+    `cached` gives a receive the same for its valid prefix. It is called only after a failed check.
     `save_from` is the extent's in a save, and 0 in any other transfer.
     """
 
@@ -224,6 +228,7 @@ class Snapshot:
     keeps_digests: bool = False
     recorded: Recorded | None = None
     save_from: int = 0
+    cached: Callable[[], Recorded | None] | None = None
 
     def with_blocks(self, pool: KVPool, blocks: Blocks, offered: int) -> Snapshot:
         """With a host's longer tables. Raises ValueError if they move a row of the first `offered` tokens."""

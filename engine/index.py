@@ -180,16 +180,19 @@ class Recorded:
     """The cached blocks among those that one transfer reads, by group and index. What it reads must equal them."""
 
     def __init__(self, index: BlockIndex, blocks: Mapping[tuple[str, int], CachedBlock]) -> None:
-        self._index, self._blocks = index, blocks
+        self.index, self._blocks = index, blocks
+
+    def blocks(self) -> list[CachedBlock]:
+        return list(self._blocks.values())
 
     def cell(self, route: Route, cell: int) -> int:
         """The largest cell that adds up both to cells of this size and to blocks."""
-        return math.gcd(cell, self._index.pool.block_rows[route.group.name])
+        return math.gcd(cell, self.index.pool.block_rows[route.group.name])
 
     def margins(self, route: Route, start: int, stop: int) -> Iterator[Rows]:
         """The rest of the blocks that these rows begin and end in. Only a whole block can be compared."""
         name = route.group.name
-        size = self._index.pool.block_rows[name]
+        size = self.index.pool.block_rows[name]
         for rows in Rows(start - start % size, start, size), Rows(stop, stop + -stop % size, size):
             if rows.cells and (name, rows.start // size) in self._blocks:
                 yield rows
@@ -197,7 +200,7 @@ class Recorded:
     def differing(self, route: Route, rows: Rows, digests: Digests) -> list[CachedBlock]:
         """`digests` has the cells of these rows, and then one for each of their margins."""
         name = route.group.name
-        size = self._index.pool.block_rows[name]
+        size = self.index.pool.block_rows[name]
         first, sums = rows.start // size, fold(digests[: rows.cells], rows, size).copy()
         for margin, digest in zip(self.margins(route, rows.start, rows.stop), digests[rows.cells :], strict=True):
             sums[margin.start // size - first] += digest
@@ -206,7 +209,7 @@ class Recorded:
             return []
         words = np.frombuffer(b"".join(block.digests or b"" for block in blocks), np.uint64).reshape(len(blocks), -1)
         lanes = np.cumsum([0, *(lane.heads for lane in route.lanes[:-1])])
-        recorded = np.add.reduceat(words.take(self._index.columns(route), axis=1), lanes, axis=1)
+        recorded = np.add.reduceat(words.take(self.index.columns(route), axis=1), lanes, axis=1)
         differs = (recorded != sums[[block.index - first for block in blocks]]).any(axis=1)
         return [blocks[n] for n in np.flatnonzero(differs)]
 

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 
 from kvferry.transport.codec import Count, Text
 
+CACHED_BLOCK = "cached block"
+"""The `what` of evidence that a block of the request's valid prefix no longer equals its recorded digests."""
+
 
 class Reason(StrEnum):
     """Why a transfer was not verified. Each member equals its name in lower case."""

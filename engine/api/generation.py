@@ -79,6 +79,12 @@ class Progress:
         if self._ended or self._computing:
             raise RuntimeError("this generation has ended" if self._ended else "another task awaits its next token")
 
+    def commit(self, verdict: Verdict) -> None:
+        try:
+            self.shared.cache.commit(self.extent, verdict)
+        except PoolExhausted:  # its cached prefix was damaged, and there is no room yet to compute that again
+            self._preempt()
+
     def append(self, token: int) -> None:
         try:
             self.shared.cache.extend(self.extent, [token])

@@ -165,7 +165,7 @@ async def build(
             recorder.on_change = directories.changed
         recorder.watch(shared)
     transfers = Transfers(pool, node, inbox, gate, stores, directories, host, reporter)
-    driver = Driver(node, inbox, sockets, connections, copies, stores, directories, transfers, on_crash)
+    driver = Driver(node, inbox, sockets, connections, copies, stores, directories, recorder, transfers, on_crash)
     stack.push_async_callback(driver.stop)
     stack.push_async_callback(stores.close)
     driver.start()

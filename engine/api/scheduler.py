@@ -75,7 +75,7 @@ class Scheduler:
         ):
             receiving.start(progress.extent)
             verdict = generation.verdict = await receiving
-            self._shared.cache.commit(progress.extent, verdict)
+            progress.commit(verdict)
             self._shared.counts["recomputed_tokens"] += len(progress.tokens) - progress.extent.valid_tokens
             progress.token = _first_token(verdict)
             await progress.compute()

@@ -10,6 +10,7 @@ from functools import partial
 
 from kvferry.engine.copy.queue import CopyQueue
 from kvferry.engine.driver.inbox import Inbox
+from kvferry.engine.driver.recorder import Recorder
 from kvferry.engine.driver.transfers import Transfers
 from kvferry.engine.planes.connections import Connections
 from kvferry.engine.protocol import actions as a
@@ -41,13 +42,14 @@ class Driver:
         copies: CopyQueue,
         stores: StoreServer,
         directories: Directories,
+        recorder: Recorder,
         transfers: Transfers,
         on_crash: Callable[[], None],
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._node, self._inbox, self._sockets, self._connections = node, inbox, sockets, connections
         self._copies, self._stores, self._transfers, self._on_crash = copies, stores, transfers, on_crash
-        self._directories = directories
+        self._directories, self._recorder = directories, recorder
         self._outbox: dict[int, list[Message]] = {}
         self._attaching: dict[int, asyncio.Task[None]] = {}
         self._timer: asyncio.TimerHandle | None = None
@@ -105,6 +107,8 @@ class Driver:
                 self._stores.revoke(action.key)
             case a.SavePrefix():
                 self._stores.save(action)
+            case a.CheckCached():
+                self._recorder.check(action.recorded, partial(self._inbox.call, self._node.checked, action.key))
             case a.Locate():
                 self._directories.locate(action)
             case a.Dial():

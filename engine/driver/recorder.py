@@ -1,4 +1,4 @@
-"""Reads cached blocks on the copy thread: to record the digests of computed ones, and to scrub them all."""
+"""Reads cached blocks on the copy thread: to record the digests of computed ones, and to compare blocks with theirs."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from kvferry.engine.copy.copier import Copier
 from kvferry.engine.copy.device import Device
 from kvferry.engine.copy.queue import CopyQueue
 from kvferry.engine.copy.waiter import DeviceWaiter
-from kvferry.engine.index import BlockIndex, CachedBlock, blame
+from kvferry.engine.index import BlockIndex, CachedBlock, Recorded, blame
 from kvferry.engine.layout.plan import Route, plan
 from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.protocol.actions import Audit
@@ -88,14 +88,18 @@ class Recorder:
 
         async def read_all() -> list[CachedBlock]:
             await written.wait()
-            bad = []
-            for run in self._runs(index, sorted(blocks, key=lambda block: block.group)):
-                bad += await self._check(index, run)
-            if bad := [block for block in bad if not block.gone]:
-                blame(bad, self._context.counters)
-            return bad
+            return await self._damaged(index, blocks)
 
         return self._keep(asyncio.create_task(read_all()))
+
+    def check(self, recorded: Recorded, done: Callable[[list[CachedBlock]], None]) -> None:
+        """Tell `done` which of these blocks differ from their digests, unless the engine closes first."""
+
+        async def read_all() -> None:
+            done(await self._damaged(recorded.index, recorded.blocks()))
+
+        if not self._closed:
+            self._keep(asyncio.create_task(read_all()))
 
     async def close(self) -> None:
         self._closed = True
@@ -123,6 +127,14 @@ class Recorder:
                 for block in await self._check(self._index, run):
                     block.damaged = True
             self._recorded()
+
+    async def _damaged(self, index: BlockIndex, blocks: Iterable[CachedBlock]) -> list[CachedBlock]:
+        bad = []
+        for run in self._runs(index, sorted(blocks, key=lambda block: block.group)):
+            bad += await self._check(index, run)
+        if bad := [block for block in bad if not block.gone]:
+            blame(bad, self._context.counters)
+        return bad
 
     def _runs(self, index: BlockIndex, blocks: Iterable[CachedBlock]) -> Iterator[list[CachedBlock]]:
         """Blocks at consecutive positions, as many as one copy takes."""

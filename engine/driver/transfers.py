@@ -209,7 +209,8 @@ class Transfers:
         use = self._occupancy.check(snapshot, tokens, writing=writing, ready=ready)
         if self._host is not None and not snapshot.tracked:
             recorded = None if writing else self._host.recorded(snapshot, transfer.ready)
-            snapshot = replace(snapshot, keeps_digests=True, recorded=recorded)
+            cached = partial(self._host.recorded, snapshot, snapshot.valid) if writing else None
+            snapshot = replace(snapshot, keeps_digests=True, recorded=recorded, cached=cached)
         elif not writing and (recorded := owner.recorded()) is not None:
             snapshot = replace(snapshot, recorded=recorded)
         if transfer.store is not None and not writing:  # now, before the model can take another step
@@ -242,6 +243,8 @@ class Transfers:
         if (hold := transfer.hold) is not None:
             self._occupancy.leave(hold.use)
             if hold.use.writing:
+                if finish is None or finish.suspect:
+                    hold.owner.mismatched()
                 if finish is not None and finish.arrived and tokens > hold.snapshot.valid:
                     hold.owner.arrived(finish.arrived, tokens)
                     # A stream that broke off may have sent blocks that its host had taken back.

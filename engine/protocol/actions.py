@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 from msgspec import Struct
 
 from kvferry.engine.extent import Prompt, Snapshot
-from kvferry.engine.index import Arrived
+from kvferry.engine.index import Arrived, Recorded
 from kvferry.engine.layout.plan import Route
 from kvferry.engine.layout.shard import Shard
 from kvferry.engine.layout.spec import CacheSpec
@@ -110,6 +110,13 @@ class SavePrefix(NamedTuple):
     tokens: int
 
 
+class CheckCached(NamedTuple):
+    """Read these cached blocks, then call `Node.checked` with those that differ from their digests. Never revoked."""
+
+    key: Key
+    recorded: Recorded
+
+
 class Revoke(NamedTuple):
     """Report this transfer's jobs as failed at once, except those that are touching its pages now."""
 
@@ -141,6 +148,8 @@ class Finish(NamedTuple):
     arrived: Sequence[Arrived] = ()
     sources: Sequence[SourceUse] = ()
     receiver: str = ""
+    suspect: bool = False
+    """Whether a check of what it wrote has failed."""
 
 
 class Settled(NamedTuple):
@@ -149,4 +158,4 @@ class Settled(NamedTuple):
     scrub: bool = False
 
 
-Action: TypeAlias = Dial | Hangup | Send | Attach | Job | SavePrefix | Locate | Revoke | Finish | Settled
+Action: TypeAlias = Dial | Hangup | Send | Attach | Job | SavePrefix | CheckCached | Locate | Revoke | Finish | Settled

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from kvferry.engine.extent import Snapshot
-from kvferry.engine.index import BlockIndex
+from kvferry.engine.index import BlockIndex, CachedBlock
 from kvferry.engine.layout.spec import CacheSpec
 from kvferry.engine.protocol import limits
 from kvferry.engine.protocol import messages as m
@@ -213,6 +213,11 @@ class Node:
             receive = self.transfers[job.key]
             assert isinstance(receive, Receive | Search)
             receive.copied(job, digests)
+
+    def checked(self, key: Key, damaged: Sequence[CachedBlock]) -> None:
+        receive = self.transfers[key]
+        assert isinstance(receive, Receive | Search)
+        receive.checked(damaged)
 
     def located(self, key: Key, addresses: Sequence[str]) -> None:
         if isinstance(search := self.transfers.get(key), Search):

@@ -179,7 +179,9 @@ class PrefixCache:
     def commit(self, extent: Extent, verdict: Verdict) -> None:
         """Admit what every rank verified, and set `extent.valid_tokens` to where the request resumes.
 
-        The verdict must be the very one that this extent's last receive returned.
+        The verdict must be the very one that this extent's last receive returned. If that receive found a cached block
+        damaged, the block is dropped, and the extent has no valid tokens and other `blocks`. Without room for those it
+        releases the extent, and raises PoolExhausted.
         """
         request = self._own(extent)
         if id(verdict) in request.harmless:
@@ -190,7 +192,10 @@ class PrefixCache:
             return
         request.uncommitted = False
         tokens, valid = verdict.verified_tokens, request.valid
-        if tokens > valid:
+        if ends := request.damaged_ends():
+            self._reap()
+            self._scrubber.start_over(request, min(ends))
+        elif tokens > valid:
             for group in self._windows:
                 if (first := group.rows(tokens).start) > valid:
                     request.held_from[group.name] = first

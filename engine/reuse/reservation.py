@@ -17,7 +17,7 @@ from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.reuse.keys import PrefixKeys
 from kvferry.engine.reuse.sealed import SealedDict, SealedList
 from kvferry.engine.reuse.windows import TrimmedWindow
-from kvferry.engine.verdict import Verdict
+from kvferry.engine.verdict import CACHED_BLOCK, Verdict
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,11 @@ class CachedRequest(BlockOwner):
         yield from self.kept_blocks
         yield from ((name, block) for name, table in self.tables.items() for block in table if block != HOLE)
 
+    def release(self) -> None:
+        if not self.released:
+            self.released = True
+            self.on_release(self)
+
     def require_open(self) -> None:
         if self.released:
             raise ValueError("this extent was released, and its blocks may belong to another request")
@@ -77,6 +82,13 @@ class CachedRequest(BlockOwner):
             raise ValueError("another receive is writing this extent's blocks")
         if self.uncommitted and self.pool.spec.resume.rewritten:
             raise ValueError("commit the last receive's verdict first: that receive may have overwritten valid state")
+        if self.uncommitted and self.damaged_ends():
+            raise ValueError("commit the last receive's verdict first: that receive found the valid prefix damaged")
+
+    def damaged_ends(self) -> list[int]:
+        """Where the cached blocks end that the last receive found damaged. It is the same on every rank."""
+        evidence = () if self.verdict is None else self.verdict.evidence
+        return [each.tokens[1] for each in evidence if each.what == CACHED_BLOCK and each.tokens]
 
     def require_unsent(self) -> None:
         """The next token changes state and packed blocks in place, and a send would attest them as they then are."""
@@ -96,7 +108,7 @@ class CachedRequest(BlockOwner):
         if pool is not self.pool:
             raise ValueError("this extent was reserved in another pool than the engine's")
         pool.claim()
-        if pool.spec.resume.rewritten:
+        if pool.spec.resume.rewritten or self.damaged_ends():
             self.require_settled()
         tables = {group.name: np.array(self.tables[group.name], dtype=np.int64) for group in pool.held_groups}
         prompt, held_from = Prompt(self.tokens, self.salt), dict.fromkeys(self.tables, 0) | self.held_from
@@ -111,6 +123,7 @@ class CachedRequest(BlockOwner):
             tracked=True,
             trimmed=bool(self.trimmed),
             keeps_digests=True,
+            cached=self.recorded,
         )
 
     def offerable(self) -> int:
@@ -130,6 +143,10 @@ class CachedRequest(BlockOwner):
         cached = filter(None, (index.at(group.name, block) for group in groups for block in self.tables[group.name]))
         known = (each for each in cached if each.digests and (index.watcher or not each.has_last_token))
         return Recorded(index, blocks) if (blocks := {(each.group, each.index): each for each in known}) else None
+
+    def mismatched(self) -> None:
+        self.inherited = {}
+        self.forget_digests(self.valid)
 
     def arrived(self, parts: Sequence[Arrived], tokens: int) -> None:
         self.digests |= self._index.whole_blocks(parts, tokens)
@@ -214,9 +231,7 @@ class Reservation(Extent):
 
     def release(self) -> None:
         """Give the blocks back. Those that were committed stay cached."""
-        if not self._request.released:
-            self._request.released = True
-            self._request.on_release(self._request)
+        self._request.release()
 
     def __enter__(self) -> Self:
         return self

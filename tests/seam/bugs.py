@@ -9,6 +9,7 @@ from kvferry.engine.protocol.messages import Decision
 from kvferry.engine.protocol.node import Node
 from kvferry.engine.protocol.receive import part
 from kvferry.engine.protocol.receive.fetch import PeerFetch
+from kvferry.engine.protocol.receive.inbound import InboundTransfer
 from kvferry.engine.protocol.receive.ledger import Ledger
 from kvferry.engine.protocol.receive.part import Part
 from kvferry.engine.protocol.receive.receive import Receive
@@ -99,6 +100,16 @@ def vouch_for_any_block(monkeypatch):
 def trust_earlier_parts(monkeypatch):
     """After a failed check, a fetch does not read back what earlier sources gave."""
     monkeypatch.setattr(Part, "suspect", property(lambda _: False, lambda *_: None), raising=False)
+
+
+def trust_reused_rows(monkeypatch):
+    """After a failed check, a receive still counts the rows that it copied from its own cache."""
+    monkeypatch.setattr(Receive, "_doubts_reused", False)
+
+
+def trust_cached_blocks(monkeypatch):
+    """After a failed check, the cached blocks of the valid prefix are not read back."""
+    monkeypatch.setattr(InboundTransfer, "_check_cached", lambda _: False)
 
 
 def scrub_alone(monkeypatch):

@@ -1,5 +1,7 @@
 """The copies between a pool's pages and staging."""
 
+import threading
+
 import msgspec
 
 from kvferry.engine.copy import queue
@@ -43,13 +45,17 @@ def before_read(monkeypatch, hook):
 
 
 def misdirect_one_write(monkeypatch, first_row, block):
-    """The first chunk that starts at this row goes to another block, and reports what its own block holds."""
-    scatter, strayed = Copier.scatter, []
+    """The first chunk that starts at this row goes to another block, and reports what its own block holds.
+
+    Returns a list that is empty until then.
+    """
+    scatter, strayed, once = Copier.scatter, [], threading.Lock()
 
     def astray(copier, job, origin, after):
-        if job.rows.start != first_row or strayed:
+        if job.rows.start != first_row or not once.acquire(blocking=False):
             return scatter(copier, job, origin, after)
         strayed.append(scatter(copier, msgspec.structs.replace(job, blocks=job.blocks * 0 + block), origin, after))
         return copier.digest(Audit(job.key, job.route, job.rows, job.blocks, job.by_head), after)
 
     monkeypatch.setattr(Copier, "scatter", astray)
+    return strayed

@@ -161,7 +161,7 @@ class Decode(Call):
         self.outcome, extent, process = outcome, self.extent, self.process
         if extent is None:
             return
-        verdict = Verdict(outcome.reason is None, outcome.tokens, outcome.reason)
+        verdict = Verdict(outcome.reason is None, outcome.tokens, outcome.reason, evidence=outcome.evidence)
         owner_of(extent).received(self.pool, self.snapshot, verdict)
         self.cache.commit(extent, verdict)
         process.world.referee.resumes(self, extent.valid_tokens, "commit left")

@@ -166,9 +166,14 @@ class Process:
             case a.Finish():
                 self.world.referee.finished(self, action)
                 self.finished.append(action)
+                if action.suspect:
+                    owner_of(self.calls[action.key].extent).mismatched()
                 if action.arrived and action.outcome.tokens > self.calls[action.key].snapshot.valid:
                     owner_of(self.calls[action.key].extent).arrived(action.arrived, action.outcome.tokens)
                 self.calls.pop(action.key).end(action.outcome)
+            case a.CheckCached():
+                self.calls[action.key].copies += 1
+                self.post(0.002 * self.random(), self._check, action)
             case a.Locate():
                 self.post(0.003 * self.random(), self.node.located, action.key, action.hints.directory)
             case a.Dial():
@@ -189,6 +194,12 @@ class Process:
                 self.world.scrubbed(self, action)
             case a.Settled():
                 self.world.referee.settled(self, action)
+
+    def _check(self, action):
+        self.calls[action.key].copies -= 1
+        self.world.counts["cached prefixes read back"] += 1
+        blocks = action.recorded.blocks()
+        self.node.checked(action.key, [each for each in blocks if each.digests != self.pool.block_digests(each)])
 
     def _attach(self, end):
         if not end.far.process.alive or self.world.fault(self.world.frame_faults, ("failed attach",)):
@@ -267,7 +278,6 @@ class Process:
         snapshot, group = self.calls[job.key].snapshot, job.route.group
         rows = needed(group, len(snapshot.prompt))
         first = 0 if group.kind == "state" else max(rows.start, snapshot.valid // group.row_tokens)
-        first = max(first, snapshot.reused.get(group.name, 0))  # those were copied from the cache, and are not lacking
         row = first + int(self.random() * (rows.stop - first))
         slots = self.pool.located(group.name, snapshot.tables[group.name], range(row, row + 1))
         self.pool.pages[group.name][slots] = self.pool.noise(1)

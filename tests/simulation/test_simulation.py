@@ -25,7 +25,7 @@ def test_the_promises_hold_under_every_fault():
     assert not failures, "\n".join(failures)
     expected = [f"fault: {kind}" for kind in FAULTS.split(", ")] + [f"receive: {end}" for end in ENDINGS.split()]
     expected += "fetches that gained", "blocks_damaged", "blocks_evicted_in_read", "blocks dropped by a scrub"
-    assert [name for name in [*expected, "cache hits"] if not counts[name]] == []
+    assert [name for name in [*expected, "cache hits", "cached prefixes read back"] if not counts[name]] == []
 
 
 def test_a_seed_plays_out_the_same_way_twice(capsys):

@@ -14,7 +14,7 @@ from kvferry.engine.protocol import limits
 from kvferry.engine.protocol.context import Context
 from kvferry.engine.protocol.group.membership import Membership
 from kvferry.engine.protocol.messages import Ballot, Decision, Key, Outcome, Role, Vote, Weight
-from kvferry.engine.verdict import Reason
+from kvferry.engine.verdict import CACHED_BLOCK, Reason
 
 _ALONE = 1 << 62  # in the number of a decision that this rank made for itself
 
@@ -42,7 +42,9 @@ def tally(key: Key, ballots: Mapping[int, Ballot], size: int) -> tuple[Outcome, 
         tokens = 0
     else:
         tokens = min(ballot.outcome.tokens for ballot in cast)
-    evidence = tuple(item for ballot in cast for item in ballot.outcome.evidence)[: limits.MAX_EVIDENCE]
+    found = (item for ballot in cast for item in ballot.outcome.evidence)
+    # Every rank's cache acts on a damaged block, so that evidence must not be cut off.
+    evidence = tuple(sorted(found, key=lambda item: item.what != CACHED_BLOCK))[: limits.MAX_EVIDENCE]
     repairs = max(ballot.outcome.repairs for ballot in cast)
     meta = next((ballot.outcome.meta for ballot in cast if ballot.outcome.meta is not None and unanimous), None)
     return Outcome(tokens, reason, detail[: limits.MAX_DETAIL_CHARS], evidence, repairs, meta), unanimous

@@ -38,8 +38,6 @@ class Part(Receive):
         ended: Callable[[Ballot], None],
     ) -> None:
         super().__init__(context, barrier, key, lambda _: None, group, senders, address, None, snapshot)
-        self.suspect = False
-        """Whether a check has failed, so that a stray write may have spoilt the parts before this one."""
         self.refused = False
         self.bad_blocks = 0
         self._start, self._ended = snapshot, ended
@@ -94,10 +92,6 @@ class Part(Receive):
         if not self.sender.is_store:
             fetch = replace(Read(**asdict(fetch), have=self._start.valid), key=self._keys)
         self.context.send(link, fetch)
-
-    def _mismatch(self) -> None:
-        self.suspect = True
-        super()._mismatch()
 
     def _judge(self) -> None:
         """A peer checks its own blocks, so whatever else fails here was spoilt on the way."""

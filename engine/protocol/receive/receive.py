@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from itertools import chain, islice
 
 import numpy as np
@@ -31,16 +32,16 @@ from kvferry.engine.protocol.messages import (
     salt_tag,
 )
 from kvferry.engine.protocol.receive.fetch import PeerFetch
+from kvferry.engine.protocol.receive.inbound import InboundTransfer
 from kvferry.engine.protocol.receive.ledger import Ledger
 from kvferry.engine.protocol.receive.senders import Senders
-from kvferry.engine.protocol.transfer import Transfer
 from kvferry.engine.verdict import Evidence, Reason
 from kvferry.kernels.table import Digests, Int64s, Rows
 
 _FETCHING = State.COPYING, State.SUSPECT
 
 
-class Receive(Transfer):
+class Receive(InboundTransfer):
     table = RECEIVE
     first_state = State.QUEUED
     by_content = False
@@ -57,11 +58,10 @@ class Receive(Transfer):
         incarnation: int | None,
         snapshot: Snapshot | None,
     ) -> None:
-        super().__init__(context, barrier, key, on_done)
+        super().__init__(context, barrier, key, on_done, group)
         self.sender = senders.get(address, incarnation)
         self.incarnation = incarnation
         self._senders = senders
-        self._group = group
         self._snapshot = snapshot
         self._prompt_key = b""
         self._target = 0  # the tokens being fetched: all of them, unless a store has fewer
@@ -85,6 +85,11 @@ class Receive(Transfer):
     @property
     def _fetches(self) -> dict[int, PeerFetch]:
         return self._attempts[-1] if self._attempts else {}
+
+    @property
+    def _doubts_reused(self) -> bool:
+        """Rows that were copied from the cache are in no ledger, so no audit can clear them. They must be fetched."""
+        return self.suspect and self._snapshot is not None and bool(self._snapshot.reused)
 
     def start(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot  # even after a vote: the outcome must speak of this extent's cached prefix
@@ -132,6 +137,8 @@ class Receive(Transfer):
 
     def _plan(self, event: Event) -> None:
         assert self._snapshot is not None
+        if self._doubts_reused:
+            self._snapshot = replace(self._snapshot, reused={})
         lacking = ((route, self._snapshot.lacking(route.group, self._target)) for route in self.sender.routes)
         sizes = self.config.block_rows if self._snapshot.keeps_digests else {}
         self._ledgers = {
@@ -230,6 +237,7 @@ class Receive(Transfer):
             ledger.doubt(job.rows)
 
     def _mismatch(self) -> None:
+        self.suspect = True
         if self.state in _FETCHING:
             self.move(Event.MISMATCH)
         else:
@@ -256,8 +264,7 @@ class Receive(Transfer):
                 if not fetch.explained():
                     self._disown(rank, fetch)
         if self.state is State.COPYING and all(ledger.clean() for ledger in self._ledgers.values()):
-            self.move(Event.JUDGED)
-            self.vote()
+            self._conclude()
         else:
             self._audit()
 
@@ -286,20 +293,26 @@ class Receive(Transfer):
         failed = [(ledger, rows) for ledger in ledgers for rows in ledger.failed()]
         found = chain.from_iterable(ledger.evidence(self.config.rank, self._target) for ledger in ledgers)
         self._evidence = [*islice(found, limits.MAX_EVIDENCE), *self._evidence][: limits.MAX_EVIDENCE]
-        if failed and self._repairs < self.config.max_repairs:
+        wrong = bool(failed) or self._doubts_reused
+        if wrong and self._repairs < self.config.max_repairs:
             self._repairs += 1
             self.context.counters["repairs"] += 1
-            for ledger, rows in failed:
-                ledger.reopen(rows)
-            self._fetch(Event.FETCH, failed)
+            self._repair(failed)
             return
-        if failed:
+        if wrong:
             reason = Reason.CONTENT if all(ledger.covered() for ledger in ledgers) else Reason.COVERAGE
             self.failure = Outcome(0, reason, f"failed ranges: {len(failed)}, repairs tried: {self._repairs}")
-        self.move(Event.JUDGED)
-        self.vote()
+        self._conclude()
 
-    def ballot(self) -> Ballot:
+    def _repair(self, failed: list[tuple[Ledger, range]]) -> None:
+        if self._doubts_reused:
+            self._plan(Event.FETCH)
+            return
+        for ledger, rows in failed:
+            ledger.reopen(rows)
+        self._fetch(Event.FETCH, failed)
+
+    def findings(self) -> Ballot:
         snapshot, outcome = self._snapshot, self.failure or Outcome(0, None)
         outcome = outcome._replace(
             evidence=(*outcome.evidence, *self._evidence)[: limits.MAX_EVIDENCE],
@@ -311,7 +324,8 @@ class Receive(Transfer):
         reached, intact, length = None, self._target, len(snapshot.prompt)
         if self.failure is not None:
             firsts = [(route.group, rows) for route, ledger in self._ledgers.items() for rows in ledger.failed()[:1]]
-            intact = min([intact, *(rows.start * group.row_tokens for group, rows in firsts)]) if self._attempts else 0
+            intact = min([intact, *(rows.start * group.row_tokens for group, rows in firsts)])
+            intact = intact if self._attempts and not self._doubts_reused else 0
         elif self._ledgers or not any(fetch.placed for attempt in self._attempts for fetch in attempt.values()):
             # Otherwise a longer load was given up, after writing over the state.
             reached = self._target

@@ -19,12 +19,13 @@ from kvferry.engine.protocol.group.barrier import Barrier
 from kvferry.engine.protocol.group.membership import Membership
 from kvferry.engine.protocol.lifecycle import FETCH, Event, State
 from kvferry.engine.protocol.messages import Ballot, Decision, Found, Key, Outcome
+from kvferry.engine.protocol.receive.inbound import InboundTransfer
 from kvferry.engine.protocol.receive.ledger import Ledger
 from kvferry.engine.protocol.receive.part import Part
 from kvferry.engine.protocol.receive.question import Question, tags_after
 from kvferry.engine.protocol.receive.receive import audit_jobs, own_outcome
 from kvferry.engine.protocol.receive.senders import Sender, Senders
-from kvferry.engine.protocol.transfer import OUTDATED, Transfer
+from kvferry.engine.protocol.transfer import OUTDATED
 from kvferry.engine.verdict import Evidence, Reason
 from kvferry.kernels.table import Digests
 
@@ -40,7 +41,7 @@ class _Source:
     question: Question | None = None
 
 
-class Search(Transfer):
+class Search(InboundTransfer):
     table = FETCH
     first_state = State.ASKING
 
@@ -54,8 +55,8 @@ class Search(Transfer):
         senders: Senders,
         snapshot: Snapshot,
     ) -> None:
-        super().__init__(context, barrier, key, on_done)
-        self.snapshot, self._group, self._senders = snapshot, group, senders
+        super().__init__(context, barrier, key, on_done, group)
+        self._snapshot, self._senders = snapshot, senders
         self.part: Part | None = None
         self._sources: dict[str, _Source] = {}
         self._waiting: deque[_Source] = deque()  # the first has its turn
@@ -71,6 +72,10 @@ class Search(Transfer):
         self._repairs = 0
         self._evidence: tuple[Evidence, ...] = ()
         self._troubles: list[str] = []
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return self._snapshot
 
     @property
     def floor(self) -> int:
@@ -109,11 +114,10 @@ class Search(Transfer):
 
     def _go_on(self) -> None:
         """Until a source keeps it waiting, or none is left."""
-        while self.state is State.ASKING:
+        while self.state is State.ASKING and not self.copies:
             if not self._waiting or self._have == len(self.snapshot.prompt):
                 self._close_questions()
-                self.move(Event.JUDGED)
-                self.vote()
+                self._conclude()
             elif (hints := (source := self._waiting[0]).hints) is not None:
                 self.context.actions.append(Locate(self.key, hints, self.snapshot.prompt, self._have))
                 return
@@ -164,7 +168,7 @@ class Search(Transfer):
 
     def _snapshot_now(self) -> Snapshot:
         fill_from = {name: max(row, self._have) for name, row in self.snapshot.fill_from.items()}
-        return replace(self.snapshot, valid=self._have, fill_from=fill_from)
+        return replace(self.snapshot, valid=self._have, fill_from=fill_from, cached=None)
 
     def _take(self, source: _Source, tokens: int) -> None:
         assert self.deadline_s is not None
@@ -195,16 +199,20 @@ class Search(Transfer):
             source.question = None
             self._waiting.appendleft(source)
         doubted = [ledger for ledger in self._ledgers if part.suspect and not ledger.route.group.rules.one_position]
+        # Earlier parts have counted rows that were copied from the cache, and no audit can clear those.
+        unaudited = part.suspect and bool(self.snapshot.reused) and self._have > self.snapshot.valid
+        if part.suspect:
+            self.suspect, self._snapshot = True, replace(self.snapshot, reused={})
         if part.wrote or ballot.reached is not None:
             self._gain(source, part, ballot)
-        if doubted and self._ledgers and self.state is State.COPYING:
+        if doubted and not unaudited and self._ledgers and self.state is State.COPYING:
             self.move(Event.AUDIT)
             self._audits = {
                 job: ledger for ledger in doubted for job in audit_jobs(self.config, self.key, self.snapshot, ledger)
             }
             self.copies += len(self._audits)
             self.context.actions += self._audits
-        elif doubted:
+        elif doubted or unaudited:
             self._start_over()
         self._after_turn()
 
@@ -279,7 +287,7 @@ class Search(Transfer):
             self.part.abort(Reason.CANCELLED, "the fetch has ended")
         super()._stop_copies()
 
-    def ballot(self) -> Ballot:
+    def findings(self) -> Ballot:
         snapshot, have, length = self.snapshot, self._have, len(self.snapshot.prompt)
         outcome = self.failure or Outcome(0, None)
         if self.failure is None and have < length:
