@@ -73,6 +73,8 @@ def run_dry(node, rng):
                 cells = action.rows.cells + len(getattr(action, "margins", ()))
                 columns = sum(lane.heads if getattr(action, "by_head", False) else 1 for lane in action.route.lanes)
                 node.copied(action, rng.choice([None, np.zeros((cells, columns), "u8")]))
+            elif isinstance(action, a.CheckCached):
+                node.checked(action.key, action.recorded.blocks()[: rng.randrange(2)])
             elif isinstance(action, a.Attach):
                 node.attached(action.link, rng.choice(list(m.Area)), in_place=True)
             elif isinstance(action, a.Send):
@@ -102,6 +104,8 @@ def assail(process, sent, rng):
     node, links = process.node, [*process.ends, 99]
     for work in process.jobs:
         node.copied(work.job, None)
+    for check in process.checks:
+        node.checked(check.key, [])
     for message in rng.choices([*samples(), *sent], k=60):
         node.handle(rng.choice(links), twisted(message, rng) if rng.random() < 0.7 else message)
         run_dry(node, rng)

@@ -42,6 +42,7 @@ class Process:
         self._numbers = itertools.count(1)
         self._areas = {}
         self.jobs = {}  # not reported yet; True while one can still be revoked
+        self.checks = []  # of cached blocks, not reported yet
         self._wake_s = None
         if world.shares:
             self.cache = PrefixCache(pool)
@@ -173,6 +174,7 @@ class Process:
                 self.calls.pop(action.key).end(action.outcome)
             case a.CheckCached():
                 self.calls[action.key].copies += 1
+                self.checks.append(action)
                 self.post(0.002 * self.random(), self._check, action)
             case a.Locate():
                 self.post(0.003 * self.random(), self.node.located, action.key, action.hints.directory)
@@ -196,10 +198,13 @@ class Process:
                 self.world.referee.settled(self, action)
 
     def _check(self, action):
+        self.checks.remove(action)
         self.calls[action.key].copies -= 1
         self.world.counts["cached prefixes read back"] += 1
         blocks = action.recorded.blocks()
-        self.node.checked(action.key, [each for each in blocks if each.digests != self.pool.block_digests(each)])
+        damaged = [each for each in blocks if each.digests != self.pool.block_digests(each)]
+        self.world.counts["cached prefixes found damaged"] += bool(damaged)
+        self.node.checked(action.key, damaged)
 
     def _attach(self, end):
         if not end.far.process.alive or self.world.fault(self.world.frame_faults, ("failed attach",)):
@@ -274,8 +279,15 @@ class Process:
         )
 
     def _stray(self, job):
-        """Spoil some other row that this receive lacked, which may have passed its check already."""
+        """Spoil some other row that this receive lacked, which may have passed its check or come from the cache.
+
+        Or spoil a cached block of its valid prefix, if that has digests and no other request could read it meanwhile.
+        """
         snapshot, group = self.calls[job.key].snapshot, job.route.group
+        if self.world.counts["transfers"] == 1 and (recorded := snapshot.cached()) and self.random() < 0.7:
+            block = self.world.pick(recorded.blocks())
+            self.pool.scribble(block.group, [block.id])
+            return
         rows = needed(group, len(snapshot.prompt))
         first = 0 if group.kind == "state" else max(rows.start, snapshot.valid // group.row_tokens)
         row = first + int(self.random() * (rows.stop - first))

@@ -15,6 +15,10 @@ class Violation(Exception):
     """Its message begins with the promise that was broken."""
 
 
+def _damaged(outcome):
+    return any(each.what == "cached block" for each in outcome.evidence)
+
+
 class Referee:
     def __init__(self, world):
         self._world = world
@@ -23,6 +27,7 @@ class Referee:
         self._fetchers = {}  # by a sender and an id: the ends of their links
         self._breaks = {}  # by a process and a key: what rank 0 said while that call was pending
         self._unconfirmed = {}  # by a process: its key and tokens, for each cancel that it ended by itself
+        self._late_damage = set()
         self.receives = {}  # by id: each rank's call, in all of its lives
 
     def fetched(self, process, fetch):
@@ -119,6 +124,10 @@ class Referee:
             self._unconfirmed.setdefault(call.process, []).append((finish.key, outcome.tokens))
         if unconfirmed or (alone and not group.leads):
             return
+        decision = call.process.node.barrier.decisions[finish.key]
+        if _damaged(outcome) and not _damaged(decision.outcome):  # it was found after the decision
+            self._late_damage.add(call.process)
+            return
         reason, tokens, its_floor = self._verdicts.setdefault(
             (group.owner, finish.key), (outcome.reason, outcome.tokens, floor)
         )
@@ -157,6 +166,8 @@ class Referee:
     def caches_agree(self, process):
         """If the others admitted what a rank has ended by itself, that rank must know that its group is broken."""
         group = process.node.group
+        if process in self._late_damage and process.config.size > 1 and group.broken is None:
+            raise Violation(f"agreement: {process.name} alone has dropped a damaged block, and its group is whole")
         for key, own_tokens in self._unconfirmed.get(process, ()):
             reason, tokens, floor = self._verdicts.get((group.owner, key), (Reason.CANCELLED, 0, 0))
             if group.broken is None and (reason is None or tokens > max(floor, own_tokens)):

@@ -9,7 +9,7 @@ from simulate import main, simulate, world
 
 # A seed's world shifts whenever the protocol does, so what one finds is also staged in tests/protocol.
 SEEDS = range(600)
-FOUND_BUGS = [3925, 13192, 15933, 43838, 72054]
+FOUND_BUGS = [787, 1625, 2226, 3925, 13192, 15933, 43838, 72054]
 
 FAULTS = (
     "cancel, close, crash, cut, damaged on disk, delay, drop, duplicate, evicted from disk, failed attach, "
