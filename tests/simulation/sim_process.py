@@ -42,6 +42,7 @@ class Process:
         self._numbers = itertools.count(1)
         self._areas = {}
         self.jobs = {}  # not reported yet; True while one can still be revoked
+        self.checks = []  # of cached blocks, not reported yet
         self._wake_s = None
         if world.shares:
             self.cache = PrefixCache(pool)
@@ -166,9 +167,15 @@ class Process:
             case a.Finish():
                 self.world.referee.finished(self, action)
                 self.finished.append(action)
+                if action.suspect:
+                    owner_of(self.calls[action.key].extent).mismatched()
                 if action.arrived and action.outcome.tokens > self.calls[action.key].snapshot.valid:
                     owner_of(self.calls[action.key].extent).arrived(action.arrived, action.outcome.tokens)
                 self.calls.pop(action.key).end(action.outcome)
+            case a.CheckCached():
+                self.calls[action.key].copies += 1
+                self.checks.append(action)
+                self.post(0.002 * self.random(), self._check, action)
             case a.Locate():
                 self.post(0.003 * self.random(), self.node.located, action.key, action.hints.directory)
             case a.Dial():
@@ -189,6 +196,15 @@ class Process:
                 self.world.scrubbed(self, action)
             case a.Settled():
                 self.world.referee.settled(self, action)
+
+    def _check(self, action):
+        self.checks.remove(action)
+        self.calls[action.key].copies -= 1
+        self.world.counts["cached prefixes read back"] += 1
+        blocks = action.recorded.blocks()
+        damaged = [each for each in blocks if each.digests != self.pool.block_digests(each)]
+        self.world.counts["cached prefixes found damaged"] += bool(damaged)
+        self.node.checked(action.key, damaged)
 
     def _attach(self, end):
         if not end.far.process.alive or self.world.fault(self.world.frame_faults, ("failed attach",)):
@@ -263,11 +279,17 @@ class Process:
         )
 
     def _stray(self, job):
-        """Spoil some other row that this receive lacked, which may have passed its check already."""
+        """Spoil some other row that this receive lacked, which may have passed its check or come from the cache.
+
+        Or spoil a cached block of its valid prefix, if that has digests and no other request could read it meanwhile.
+        """
         snapshot, group = self.calls[job.key].snapshot, job.route.group
+        if self.world.counts["transfers"] == 1 and (recorded := snapshot.cached()) and self.random() < 0.7:
+            block = self.world.pick(recorded.blocks())
+            self.pool.scribble(block.group, [block.id])
+            return
         rows = needed(group, len(snapshot.prompt))
         first = 0 if group.kind == "state" else max(rows.start, snapshot.valid // group.row_tokens)
-        first = max(first, snapshot.reused.get(group.name, 0))  # those were copied from the cache, and are not lacking
         row = first + int(self.random() * (rows.stop - first))
         slots = self.pool.located(group.name, snapshot.tables[group.name], range(row, row + 1))
         self.pool.pages[group.name][slots] = self.pool.noise(1)
