@@ -84,6 +84,10 @@ class Options:
         for name, kind in ("group", RankGroup), ("faults", FaultPlan), ("directory", Directory):
             if not isinstance(getattr(self, name), kind | None):
                 raise ValueError(f"{name} must be a {kind.__name__}, not {getattr(self, name)!r}")
+        if self.directory is not None and self.share is None:
+            raise ValueError(
+                "`directory` announces what `share` holds, so give that too; a fetch has its own `sources`"
+            )
         for name in "readback", "insecure":
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")

@@ -340,3 +340,8 @@ async def test_the_stores_of_one_fetch_keep_their_threads_for_the_next(tmp_path)
         threads = {thread for thread in threading.enumerate() if thread.name == "kvferry-load"}
         await asker.fetch(TOKENS, stores)
         assert len(threads) >= 4 and all(thread.is_alive() for thread in threads)
+
+
+def test_a_directory_with_nothing_to_announce_is_refused():
+    with pytest.raises(ValueError, match="`directory` announces what `share` holds"):
+        Engine(make_pool(), directory=Directory("redis://127.0.0.1:1"))

@@ -3,6 +3,7 @@
 from types import SimpleNamespace as Object
 
 import pytest
+import seam.copies
 import torch
 from vllm_standins import ASK, BLOCK, HEADS, WIDTH, Request, checkpoint, settings
 
@@ -94,6 +95,27 @@ def test_a_block_that_went_bad_on_a_peer_is_computed_again(start):
     first.step_until(lambda: not first.cache.cached)  # or its own requests would go on from that block
     first.step()
     assert loads(start({"peers": [address(first)]}), Request(120)) == 0
+
+
+def test_a_write_that_strays_into_vllms_own_hit_fails_the_whole_load(start, monkeypatch):
+    serve(far := start(SHARE), Request(100))
+    near, short, request = start({"peers": [address(far)]}), Request(33), Request(120)
+    near.scheduler.added(short)
+    near.allocate(short)
+    near.compute(short, 33)
+    near.finish(short)
+    near.wait(short)
+    near.scheduler.added(request)
+    near.allocate(request)
+    request.blocks[0][:2] = hit = short.blocks[0][:2]
+    request.num_computed_tokens = 32
+    strayed = seam.copies.misdirect_one_write(monkeypatch, 32, hit[1])
+    assert near.schedule(request, 32) == 64
+    near.wait(request)
+    assert strayed
+    assert (near.failed, near.bad_blocks) == ({request.request_id}, set())
+    assert not near.cache.cached
+    assert near.holds(request, 16)  # other requests may be reading the hit, so it is not wiped
 
 
 def test_a_request_that_ends_with_a_stale_step_in_flight_saves_nothing(start):

@@ -366,7 +366,8 @@ class Receive(InboundTransfer):
             return f"rank 0 at {self.config.leader}"
         if self.state is State.CONNECTING:
             return f"a connection to every rank of {self.sender.address}"
-        return f"{'the rest of its bytes' if self.size_bytes else 'an offer'} from {self.sender.address}"
+        awaited = "the rest of its bytes" if self.size_bytes else "an offer or its first bytes"
+        return f"{awaited} from {self.sender.address}"
 
 
 def own_outcome(decision: Decision, snapshot: Snapshot | None) -> Outcome:
