@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from kvferry.engine.layout.spec import CacheSpec as CacheSpec
     from kvferry.engine.reuse.allocator import PoolExhausted as PoolExhausted
     from kvferry.engine.reuse.cache import PrefixCache as PrefixCache
+    from kvferry.engine.reuse.scrub import PrefixDamaged as PrefixDamaged
     from kvferry.engine.reuse.scrub import Scrubbed as Scrubbed
     from kvferry.engine.reuse.shared import SharedBlocks as SharedBlocks
     from kvferry.engine.sources.directory import Directory as Directory
@@ -57,6 +58,7 @@ _HOMES = {
     "PeerLookups": "sources.peer_lookups",
     "PoolExhausted": "reuse.allocator",
     "PrefixCache": "reuse.cache",
+    "PrefixDamaged": "reuse.scrub",
     "RankGroup": "api.group",
     "Reason": "verdict",
     "Report": "telemetry.reporting",

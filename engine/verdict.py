@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -73,3 +74,8 @@ class Verdict:
         head = "verified" if self.verified else f"not verified ({self.reason})"
         parts = [f"{head}, {self.verified_tokens} tokens, {self.repairs} repairs", self.detail, *self.evidence]
         return "; ".join(str(part) for part in parts if part)
+
+
+def damaged_ends(evidence: Iterable[Evidence]) -> list[int]:
+    """The tokens at which the cached blocks end that a receive found damaged."""
+    return [each.tokens[1] for each in evidence if each.what == CACHED_BLOCK and each.tokens]

@@ -21,6 +21,7 @@ from kvferry.engine.extent import Extent
 from kvferry.engine.reuse.allocator import PoolExhausted
 from kvferry.engine.reuse.cache import PrefixCache
 from kvferry.engine.reuse.reservation import Reservation
+from kvferry.engine.reuse.scrub import PrefixDamaged
 from kvferry.engine.reuse.waiting import BlockQueue
 from kvferry.engine.verdict import Verdict
 
@@ -82,8 +83,8 @@ class Progress:
     def commit(self, verdict: Verdict) -> None:
         try:
             self.shared.cache.commit(self.extent, verdict)
-        except PoolExhausted:  # its cached prefix was damaged, and there is no room yet to compute that again
-            self._preempt()
+        except PrefixDamaged:  # `compute` reserves the prompt again
+            self._release()
 
     def append(self, token: int) -> None:
         try:

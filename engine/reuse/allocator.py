@@ -54,10 +54,6 @@ class Allocator:
     def is_pinned(self, block: int) -> bool:
         return block in self._pins
 
-    def is_private(self, block: int) -> bool:
-        """Whether its one holder may write to it."""
-        return self._pins[block] == 1 and block not in self._keys
-
     def take(self) -> int:
         """A block of the caller's own, already pinned. One must be available."""
         if self._free:

@@ -21,7 +21,7 @@ from kvferry.engine.reuse.keys import PrefixKeys
 from kvferry.engine.reuse.lookup import PrefixLookup
 from kvferry.engine.reuse.reservation import CachedRequest, Checkpoint, Releases, Reservation
 from kvferry.engine.reuse.rows import CachedRows, copy_blocks
-from kvferry.engine.reuse.scrub import Scrubbed, Scrubber
+from kvferry.engine.reuse.scrub import PrefixDamaged, Scrubbed, Scrubber
 from kvferry.engine.reuse.windows import TrimmedWindow
 from kvferry.engine.verdict import Verdict
 
@@ -180,8 +180,7 @@ class PrefixCache:
         """Admit what every rank verified, and set `extent.valid_tokens` to where the request resumes.
 
         The verdict must be the very one that this extent's last receive returned. If that receive found a cached block
-        damaged, the block is dropped, and the extent has no valid tokens and other `blocks`. Without room for those it
-        releases the extent, and raises PoolExhausted.
+        damaged, this drops the block, releases the extent and raises PrefixDamaged. Reserve the prompt again.
         """
         request = self._own(extent)
         if id(verdict) in request.harmless:
@@ -194,8 +193,10 @@ class PrefixCache:
         tokens, valid = verdict.verified_tokens, request.valid
         if ends := request.damaged_ends():
             self._reap()
-            self._scrubber.start_over(request, min(ends))
-        elif tokens > valid:
+            self._scrubber.drop_from(request, min(ends))
+            request.release()  # the model would write to blocks that other requests read
+            raise PrefixDamaged(f"the cached block that ends at token {min(ends)} is damaged; reserve the prompt again")
+        if tokens > valid:
             for group in self._windows:
                 if (first := group.rows(tokens).start) > valid:
                     request.held_from[group.name] = first

@@ -17,7 +17,7 @@ from kvferry.engine.layout.pool import KVPool
 from kvferry.engine.reuse.keys import PrefixKeys
 from kvferry.engine.reuse.sealed import SealedDict, SealedList
 from kvferry.engine.reuse.windows import TrimmedWindow
-from kvferry.engine.verdict import CACHED_BLOCK, Verdict
+from kvferry.engine.verdict import Verdict, damaged_ends
 
 
 @dataclass(frozen=True)
@@ -87,8 +87,7 @@ class CachedRequest(BlockOwner):
 
     def damaged_ends(self) -> list[int]:
         """Where the cached blocks end that the last receive found damaged. It is the same on every rank."""
-        evidence = () if self.verdict is None else self.verdict.evidence
-        return [each.tokens[1] for each in evidence if each.what == CACHED_BLOCK and each.tokens]
+        return [] if self.verdict is None else damaged_ends(self.verdict.evidence)
 
     def require_unsent(self) -> None:
         """The next token changes state and packed blocks in place, and a send would attest them as they then are."""

@@ -7,6 +7,7 @@ made as the receive starts, since until then a host may wipe the blocks that are
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 
 import torch
 
@@ -50,11 +51,11 @@ class CachedRows:
         reused = {}
         for name in () if request.epoch.over else self.groups:
             first, table = request.valid // self._block_tokens[name], request.tables[name]
-            if sources := self._sources(request, name, first):
+            if sources := self._sound_sources(request, name, first):
                 pairs = zip(sources, table[first:], strict=False)
                 digests = self._digests(name, sources)
                 copy_blocks(self._pool, name, [(source, target) for source, target in pairs if source != target])
-                if sources == self._sources(request, name, first):  # or the cache's own thread has evicted some
+                if sources == self._sound_sources(request, name, first):  # or the cache's thread has evicted some
                     reused[name] = (first + len(sources)) * self._pool.block_rows[name]
                     request.digests |= digests
         return reused
@@ -63,6 +64,14 @@ class CachedRows:
         """Rows keep their digests wherever they go."""
         cached = filter(None, (self._index.at(name, block) for block in blocks))
         return {(name, each.index): each.digests for each in cached if each.digests}
+
+    def _sound_sources(self, request: CachedRequest, name: str, first: int) -> list[int]:
+        """Up to the first that this rank has found damaged, which stays cached until a scrub or a commit drops it."""
+
+        def is_sound(block: int) -> bool:
+            return (cached := self._index.at(name, block)) is None or not cached.damaged
+
+        return list(takewhile(is_sound, self._sources(request, name, first)))
 
     def _sources(self, request: CachedRequest, name: str, first: int) -> list[int]:
         """The blocks that hold the prompt's rows from this index on, up to the last token's."""

@@ -44,15 +44,16 @@ def before_read(monkeypatch, hook):
     monkeypatch.setattr(Connections, "read", hooked)
 
 
-def misdirect_one_write(monkeypatch, first_row, block):
+def misdirect_one_write(monkeypatch, first_row, block, engine=None):
     """The first chunk that starts at this row goes to another block, and reports what its own block holds.
 
-    Returns a list that is empty until then.
+    With an `engine`, only its chunks count. Returns a list that is empty until then.
     """
     scatter, strayed, once = Copier.scatter, [], threading.Lock()
 
     def astray(copier, job, origin, after):
-        if job.rows.start != first_row or not once.acquire(blocking=False):
+        meant = engine is None or copier is engine._lifetime._parts.copies._copier
+        if job.rows.start != first_row or not meant or not once.acquire(blocking=False):
             return scatter(copier, job, origin, after)
         strayed.append(scatter(copier, msgspec.structs.replace(job, blocks=job.blocks * 0 + block), origin, after))
         return copier.digest(Audit(job.key, job.route, job.rows, job.blocks, job.by_head), after)

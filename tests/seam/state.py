@@ -23,3 +23,11 @@ def options(engine):
 
 def _node(engine):
     return engine._lifetime._node
+
+
+def hold_votes(monkeypatch, engine):
+    """Rank 0 counts no other rank's vote until the result is called."""
+    barrier, held = _node(engine).barrier, []
+    count = barrier.on_vote
+    monkeypatch.setattr(barrier, "on_vote", lambda *vote: held.append(vote))
+    return lambda: [engine._lifetime._parts.transfers._inbox.call(count, *vote) for vote in held]

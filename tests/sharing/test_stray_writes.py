@@ -6,10 +6,11 @@ import contextlib
 import pytest
 import seam.bugs
 import seam.copies
+import seam.state
 from sharing_support import TOKENS, flip, open_instance, truth_of
 from support import RECURRENT, SPEC, WINDOWED, agreed, make_extent, make_pool, open_side, until
 
-from kvferry.engine import Engine, Extent, MemoryStore, PoolExhausted, Scheduler, SharedBlocks
+from kvferry.engine import Engine, Extent, MemoryStore, PrefixDamaged, Scheduler, SharedBlocks
 
 WANTED = TOKENS[:100]
 
@@ -37,6 +38,13 @@ async def committed(instance, extents, handles):
         cache.commit(extent, handle.result())
         assert extent.valid_tokens == verdict.verified_tokens
     return verdict
+
+
+def commit_raises(cache, extent, verdict):
+    with pytest.raises(PrefixDamaged, match="reserve the prompt again"):
+        cache.commit(extent, verdict)
+    with pytest.raises(ValueError, match="was released"):
+        cache.commit_computed(extent, start=0, end=100)
 
 
 def exact(instance, extents):
@@ -138,16 +146,18 @@ async def test_a_damaged_cached_block_fails_the_transfer_and_is_dropped(spec, tp
         assert await agreed(sender.send("save", sender.extents(WANTED, truth_of(spec, WANTED)), to=store))
         await cache_with_digests(decode, TOKENS[:64])
         free = decode.caches[0].free_blocks
-        with decode.reserved(WANTED) as others, decode.reserved(WANTED, trim_windows=trim) as extents:
+        with decode.reserved(WANTED), decode.reserved(WANTED, trim_windows=trim) as extents:
             seam.copies.misdirect_one_write(monkeypatch, 64, full_table(extents[0])[2])
             pairs = zip(decode.engines, extents, strict=True)
             fetches = [engine.fetch("a", extent, sources=[store]) for engine, extent in pairs if by_content]
-            verdict = await committed(decode, extents, fetches or receive(decode, extents, sender))
+            verdict = await agreed(handles := fetches or receive(decode, extents, sender))
+            for cache, extent, handle in zip(decode.caches, extents, handles, strict=True):
+                commit_raises(cache, extent, handle.result())
             assert (verdict.reason, verdict.verified_tokens) == ("content", 0)
             assert (verdict.evidence[0].what, verdict.evidence[0].tokens) == ("cached block", (32, 48))
             assert decode.stat("blocks_damaged") == 1 and decode.match(WANTED, salt=b"") <= 32
-            assert all(extent.blocks == extents[0].blocks for extent in extents)
-            assert set(full_table(extents[0])).isdisjoint(full_table(others[0]))
+        assert not any(engine.broken for engine in decode.engines)
+        with decode.reserved(WANTED, trim_windows=trim) as extents:
             compute_the_rest(decode, extents)
             assert exact(decode, extents)
         assert decode.caches[0].free_blocks == free
@@ -186,24 +196,79 @@ async def test_a_transfer_that_is_cancelled_after_the_stray_write_checks_too(tp,
                 cache.commit_computed(extent, start=64, end=100)
             with pytest.raises(ValueError, match="found the valid prefix damaged"):
                 decode.engines[spoilt].send("b", extent)
-            cache.commit(extent, verdict)
+            commit_raises(cache, extent, verdict)
             assert (extent.valid_tokens, cache.match(WANTED, salt=b"")) == (0, 32)
             if tp > 1:  # the other rank's cancel was decided without this one's finding
                 await until(lambda: all(engine.broken for engine in decode.engines))
 
 
-async def test_without_room_to_start_over_the_extent_is_released(monkeypatch):
-    async with open_sender(SPEC, "a") as sender, open_instance(pool={"num_blocks": 8}) as decode:
+async def test_a_group_breaks_if_a_rank_had_not_started(monkeypatch):
+    async with open_sender(SPEC, "a") as sender, open_instance(tp=2) as decode:
         await cache_with_digests(decode, TOKENS[:64])
-        [cache] = decode.caches
-        with decode.reserved(TOKENS[:65]), decode.reserved(WANTED) as [extent]:
-            seam.copies.misdirect_one_write(monkeypatch, 64, extent.blocks[2])
-            verdict = await agreed(receive(decode, [extent], sender))
-            with pytest.raises(PoolExhausted):
-                cache.commit(extent, verdict)
-            with pytest.raises(ValueError, match="was released"):
-                cache.commit_computed(extent, start=0, end=100)
-        assert (cache.free_blocks, decode.match(WANTED)) == (8, 32)
+        with decode.reserved(WANTED) as extents:
+            seam.copies.misdirect_one_write(monkeypatch, 64, extents[0].blocks[2])
+            handles = receive(decode, [None, None], sender)
+            handles[0].start(extents[0])
+            await until(lambda: decode.stat("blocks_damaged"))
+            handles[0].cancel()
+            await asyncio.gather(*handles)
+            await until(lambda: all(engine.broken for engine in decode.engines))
+
+
+async def test_a_group_breaks_if_a_rank_had_ended_alone(monkeypatch):
+    async with open_sender(SPEC, "a") as sender, open_instance(tp=2) as decode:
+        await cache_with_digests(decode, TOKENS[:64])
+        with decode.reserved(WANTED) as extents:
+            seam.copies.misdirect_one_write(monkeypatch, 64, extents[0].blocks[2], decode.engines[0])
+            count_votes, handles = (
+                seam.state.hold_votes(monkeypatch, decode.engines[0]),
+                receive(decode, extents, sender),
+            )
+            await until(lambda: decode.stat("blocks_damaged") and decode.engines[1].stats()["bytes_received"])
+            handles[1].cancel()
+            assert (await handles[1]).evidence == ()
+            count_votes()
+            assert (await handles[0]).evidence[0].what == "cached block"
+            await until(lambda: all(engine.broken for engine in decode.engines))
+
+
+async def test_a_rank_keeps_its_own_finding_if_that_is_of_an_earlier_block(monkeypatch):
+    async with open_sender(SPEC, "a", ready=80) as sender, open_instance(tp=2) as decode:
+        await cache_with_digests(decode, TOKENS[:64])
+        with decode.reserved(WANTED) as extents:
+            for engine, extent, index in zip(decode.engines, extents, (3, 1), strict=True):
+                seam.copies.misdirect_one_write(monkeypatch, 64, extent.blocks[index], engine)
+            handles = receive(decode, extents, sender)
+            await until(lambda: all(engine.stats()["bytes_received"] for engine in decode.engines))
+            handles[0].cancel()
+            commit_raises(decode.caches[1], extents[1], await handles[1])
+            assert decode.caches[1].match(WANTED, salt=b"") == 16
+            await handles[0]
+            await until(lambda: all(engine.broken for engine in decode.engines))
+
+
+@pytest.mark.parametrize("found", ["before", "after"])
+async def test_a_damaged_block_does_not_come_back_through_a_copy(found, monkeypatch):
+    """With state cached only at token 64, a shorter prompt copies the first three blocks."""
+    short = TOKENS[:60]
+    truth = truth_of(RECURRENT, short)
+    async with open_sender(RECURRENT, "a") as sender, open_instance(RECURRENT) as decode:
+        for id in "copy", "later":
+            sender.send(id, sender.extents(short, truth))
+        await cache_with_digests(decode, TOKENS[:64])
+        with decode.reserved(WANTED) as extents, decode.reserved(short) as copies:
+            if found == "before":
+                seam.copies.misdirect_one_write(monkeypatch, 64, full_table(extents[0])[1])
+                assert (await agreed(receive(decode, extents, sender))).evidence[0].what == "cached block"
+            else:
+                flip(decode.pools[0], full_table(extents[0])[1], "full")
+            await agreed(handles := receive(decode, copies, sender, "copy"))
+            assert truth.holds(decode.pools[0], copies[0], 60) == (found == "before")
+            assert (await decode.scrub()).dropped_blocks
+            await committed(decode, copies, handles)
+        with decode.reserved(short) as extents:
+            assert await committed(decode, extents, receive(decode, extents, sender, "later"))
+            assert truth.holds(decode.pools[0], extents[0], 60)
 
 
 async def test_a_scheduler_waits_for_room_and_computes_the_prompt(monkeypatch):
@@ -223,7 +288,7 @@ async def test_a_scheduler_waits_for_room_and_computes_the_prompt(monkeypatch):
         with decode.reserved(TOKENS[:65]) as [other]:
             seam.copies.misdirect_one_write(monkeypatch, 64, other.blocks[2])
             serving = asyncio.create_task(serve())
-            await until(lambda: scheduler.stats()["preemptions"])
+            await until(lambda: scheduler.stats()["waiting"])
         assert await serving == ("content", True)
 
 

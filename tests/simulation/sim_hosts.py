@@ -6,7 +6,7 @@ import numpy as np
 from sim_model import BLOCKS, Text, needed
 from sim_process import STORE
 
-from kvferry.engine import PrefixCache, Verdict
+from kvferry.engine import PrefixCache, PrefixDamaged, Verdict
 from kvferry.engine.extent import HOLE, Prompt, Snapshot, owner_of
 from kvferry.engine.protocol.messages import Key, Role
 
@@ -163,7 +163,10 @@ class Decode(Call):
             return
         verdict = Verdict(outcome.reason is None, outcome.tokens, outcome.reason, evidence=outcome.evidence)
         owner_of(extent).received(self.pool, self.snapshot, verdict)
-        self.cache.commit(extent, verdict)
+        try:
+            self.cache.commit(extent, verdict)
+        except PrefixDamaged:
+            return
         process.world.referee.resumes(self, extent.valid_tokens, "commit left")
         if self._later:
             process.post(0.002 * process.random(), Decode, process, self.request, self._later, extent)

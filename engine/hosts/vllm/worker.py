@@ -27,7 +27,7 @@ from kvferry.engine.hosts.vllm.layout.extents import Extents
 from kvferry.engine.hosts.vllm.sends import Sends
 from kvferry.engine.hosts.vllm.settings import Settings
 from kvferry.engine.layout.pool import KVPool
-from kvferry.engine.verdict import CACHED_BLOCK
+from kvferry.engine.verdict import damaged_ends
 
 log = logging.getLogger("kvferry")
 
@@ -147,7 +147,7 @@ class WorkerHalf:
         extent, handle = load.extent, load.handle
         kept_tokens = extent.valid_tokens  # vLLM's own hit, whose blocks other requests share
         # If that hit is damaged, the request must give it up, and the scheduler must hear so in the same report.
-        damaged = handle is not None and any(each.what == CACHED_BLOCK for each in handle.result().evidence)
+        damaged = handle is not None and bool(damaged_ends(handle.result().evidence))
         self._sends.ended.damaged |= damaged
         if damaged or len(extent.blocks) > 1 or not self.engine.pool.spec.resume.grows:
             progress.failed.add(request)

@@ -14,7 +14,7 @@ from kvferry.engine.protocol import limits
 from kvferry.engine.protocol.context import Context
 from kvferry.engine.protocol.group.membership import Membership
 from kvferry.engine.protocol.messages import Ballot, Decision, Key, Outcome, Role, Vote, Weight
-from kvferry.engine.verdict import CACHED_BLOCK, Reason
+from kvferry.engine.verdict import CACHED_BLOCK, Reason, damaged_ends
 
 _ALONE = 1 << 62  # in the number of a decision that this rank made for itself
 
@@ -50,14 +50,11 @@ def tally(key: Key, ballots: Mapping[int, Ballot], size: int) -> tuple[Outcome, 
     return Outcome(tokens, reason, detail[: limits.MAX_DETAIL_CHARS], evidence, repairs, meta), unanimous
 
 
-def _admits_more(decision: Decision, alone: Outcome) -> bool:
-    """Whether the ranks' prefix caches would now differ."""
+def _changes_caches(decision: Decision, alone: Outcome) -> bool:
+    """Whether the other ranks now admit more than one that ended alone, or drop a block."""
     outcome = decision.outcome
-    return (
-        decision.key.role is Role.RECEIVE
-        and decision.unanimous
-        and (outcome.reason is None or outcome.tokens > alone.tokens)
-    )
+    admits = decision.unanimous and (outcome.reason is None or outcome.tokens > alone.tokens)
+    return decision.key.role is Role.RECEIVE and (admits or bool(damaged_ends(outcome.evidence)))
 
 
 def _precedence(ballot: Ballot) -> tuple[bool, bool]:
@@ -106,9 +103,9 @@ class Barrier:
     def on_decision(self, decision: Decision) -> None:
         key = decision.key
         if (earlier := self.decisions.get(key)) is not None:
-            if earlier.number >= _ALONE and _admits_more(decision, earlier.outcome):
+            if earlier.number >= _ALONE and _changes_caches(decision, earlier.outcome):
                 self._group.fail(
-                    Reason.RANK_LOST, f"rank 0 admitted {key.id!r} after this rank had ended it as cancelled"
+                    Reason.RANK_LOST, f"rank 0 decided {key.id!r} after this rank had ended it as cancelled"
                 )
             return
         self.polls.pop(key, None)

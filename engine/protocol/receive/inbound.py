@@ -21,7 +21,7 @@ from kvferry.engine.protocol.group.membership import Membership
 from kvferry.engine.protocol.lifecycle import Event, State
 from kvferry.engine.protocol.messages import Ballot, Decision, Key, Outcome
 from kvferry.engine.protocol.transfer import Transfer
-from kvferry.engine.verdict import CACHED_BLOCK, Evidence, Reason
+from kvferry.engine.verdict import CACHED_BLOCK, Evidence, Reason, damaged_ends
 
 _STOPPING = State.DRAINING, State.CLOSING
 
@@ -64,12 +64,15 @@ class InboundTransfer(Transfer):
             self._conclude()
 
     def finish(self, decision: Decision) -> Finish:
-        if self._damage is not None and all(each.what != CACHED_BLOCK for each in decision.outcome.evidence):
+        decided = damaged_ends(decision.outcome.evidence)
+        own = [] if self._damage is None else damaged_ends(self._damage.evidence)
+        if late := bool(own) and all(end > own[0] for end in decided):
             decision = replace(decision, outcome=self._with_damage(decision.outcome))
-            if self.config.size > 1:  # this rank alone will drop the prefix, so the ranks' caches would differ
-                detail = f"rank {self.config.rank} found a damaged block after {self.key.id!r} was decided"
-                fail = partial(self._group.fail, Reason.RANK_LOST, detail)
-                self.context.timers.set(("damage", self.key), self.context.now_s, fail)
+        # A rank drops a damaged block as it commits this verdict, which one that never started does not do.
+        if self.config.size > 1 and (late or (decided and (self.snapshot is None or not decision.unanimous))):
+            detail = f"{self.key.id!r} met a damaged cached block, and not every rank may have dropped it"
+            fail = partial(self._group.fail, Reason.RANK_LOST, detail)
+            self.context.timers.set(("damage", self.key), self.context.now_s, fail)
         return super().finish(decision)._replace(suspect=self.suspect)
 
     def _conclude(self) -> None:
