@@ -3,6 +3,7 @@
 import os
 
 import pytest
+import seam.devices
 from fake_cuda import Gpu
 
 from kvferry.transport.nixl import load
@@ -12,6 +13,7 @@ from kvferry.transport.nixl import load
 def nixl(monkeypatch):
     """The real library, kept on loopback. Under tox or in CI, its absence is a failure."""
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
+    seam.devices.limit_trials(monkeypatch, 60)  # on a busy machine, UCX can take seconds to connect
     try:
         load()
     except ImportError as error:
